@@ -24,6 +24,8 @@ EARLY_DOUBT, LATE_DOUBT, LATE = 0.005, 0.025, 50
 reach the late rounds, and those cost the most."""
 ALL_BUT_THE_LAST = 10**6
 """As a number of rounds."""
+SHARE_LEFT = 0.02
+"""Of the inputs, for that last round."""
 FAR_OFF = 2
 """Times the safe move. The gradients have promised a quarter of it."""
 
@@ -90,6 +92,16 @@ def rounds(inputs: int, fewest: int) -> Iterator[int]:
         yield count
         count = max(count * 2 if count < 16 else count * 3 // 2, count + min(2 * fewest, LATE))
     yield inputs
+
+
+def first_rounds(stops: list[int], most_rounds: int | None) -> list[int]:
+    """Who may not finish passes the open flips on, at a high price, and so creeps up on the end."""
+    if most_rounds is None:
+        return stops
+    *early, inputs = stops
+    while early and (left := inputs - early[-1]) > max(SHARE_LEFT * inputs, FIRST_ROUND):
+        early.append(inputs - left // 2)
+    return early[:most_rounds]
 
 
 def doubt_after(inputs: int, rules: Rules) -> float:

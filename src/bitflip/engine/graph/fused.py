@@ -1,14 +1,16 @@
-"""Running a graph's 3x3 convolutions by Winograd's method, each with the layers that follow it."""
+"""Running a graph's small convolutions in our own kernels, each with the layers around it."""
 
 import copy
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import fx
 
+from bitflip.engine.graph import direct, winograd
 from bitflip.engine.graph.graph import (
     Graph,
     arguments,
@@ -20,9 +22,8 @@ from bitflip.engine.graph.graph import (
     shape_of,
 )
 from bitflip.engine.graph.plan import Plan, Run
-from bitflip.engine.graph.simd import LANES
+from bitflip.engine.graph.simd import LANES, Floats
 from bitflip.engine.graph.windows import Window
-from bitflip.engine.graph.winograd import TILE, Floats, convolve, transformed_filters
 
 MOST_FILTERS = 128 * 128
 """Transformed filters are four times as large, and beyond this they crowd the cache."""
@@ -31,19 +32,21 @@ NO_ADDEND = np.empty((0, 0, 0, 0), np.float32)
 
 
 class Block(NamedTuple):
-    """A convolution and, as far as they follow it, a batch norm, an addition and a ReLU."""
+    """A convolution, with any padding before it and any batch norm, addition and ReLU after it."""
 
     nodes: list[fx.Node]
+    convolve: Callable[..., None]
     filters: Floats
     bias: Floats
     addend: fx.Node | None
+    shape: tuple[int, ...]
 
     def run(self, run: Run) -> torch.Tensor:
         x = _channels_last(run.value(self.nodes[0].all_input_nodes[0]))
         addend = _channels_last(run.value(self.addend)) if self.addend else NO_ADDEND
         floor = 0.0 if kind(self.nodes[-1]) is aten.relu else -math.inf
-        out = torch.empty((*x.shape[:3], len(self.bias)), dtype=torch.float32, device="cpu")
-        convolve(x, self.filters, self.bias, addend, floor, out.numpy())
+        out = torch.empty((len(x), *self.shape), dtype=torch.float32, device="cpu")
+        self.convolve(x, self.filters, self.bias, addend, floor, out.numpy())
         return out.permute(0, 3, 1, 2)
 
 
@@ -105,20 +108,32 @@ def _suits(graph: Graph, node: fx.Node) -> bool:
     if weight is None or given["groups"] != 1 or given["bias"] not in (None, *graph.constants):
         return False
     outputs, inputs = weight.shape[:2]
-    axes = Window.of(node).axes
-    filled = math.prod(axis.length / (math.ceil(axis.length / TILE) * TILE) for axis in axes)
     return (
-        all((a.taps, a.stride, a.dilation, a.padding) == (3, 1, 1, 1) for a in axes)
+        all(axis.dilation == 1 for axis in Window.of(node).axes)
         and (weight.dtype, example(node).dtype, weight.is_cpu)
         == (torch.float32, torch.float32, True)
         and outputs % LANES == inputs % LANES == 0
         and outputs * inputs <= MOST_FILTERS
-        and filled > 0.6
     )
 
 
+def _suits_winograd(window: Window) -> bool:
+    axes, tile = window.axes, winograd.TILE
+    filled = math.prod(axis.length / (math.ceil(axis.length / tile) * tile) for axis in axes)
+    return filled > 0.6 and all((a.taps, a.stride, a.padding) == (3, 1, 1) for a in axes)
+
+
+def _is_its_padding(graph: Graph, node: fx.Node) -> bool:
+    if kind(node) is not aten.pad or len(graph.users[node]) > 1:
+        return False
+    given = arguments(node)
+    is_spatial = len(given["pad"]) == 4 and all(type(n) is int and n >= 0 for n in given["pad"])
+    return is_spatial and given["mode"] == "constant" and not given["value"]
+
+
 def _block_from(graph: Graph, convolution: fx.Node, taken: set[fx.Node]) -> Block:
-    nodes, addend = [convolution], None
+    before, addend = convolution.all_input_nodes[0], None
+    nodes = [before, convolution] if _is_its_padding(graph, before) else [convolution]
 
     def following(operation: Any) -> fx.Node | None:
         users = graph.users[nodes[-1]]
@@ -139,7 +154,8 @@ def _block_from(graph: Graph, convolution: fx.Node, taken: set[fx.Node]) -> Bloc
 
 def _with_weights(graph: Graph, nodes: list[fx.Node], addend: fx.Node | None) -> Block:
     """The batch norm is folded into the convolution."""
-    given = arguments(nodes[0])
+    is_padded = kind(nodes[0]) is aten.pad
+    given, window = arguments(nodes[is_padded]), Window.of(nodes[is_padded])
     weight = graph.constants[given["weight"]]
     bias = graph.constants[given["bias"]] if given["bias"] else weight.new_zeros(len(weight))
     for norm in (node for node in nodes if node.target is batch_norm):
@@ -148,7 +164,15 @@ def _with_weights(graph: Graph, nodes: list[fx.Node], addend: fx.Node | None) ->
         gain = (1 if scale is None else scale) / (variance + eps).sqrt()
         weight = weight * gain.view(-1, 1, 1, 1)
         bias = (bias - mean) * gain + (0 if shift is None else shift)
-    return Block(nodes, transformed_filters(weight), bias.numpy().copy(), addend)
+    if _suits_winograd(window) and not is_padded:
+        convolve, filters = winograd.convolve, winograd.transformed_filters(weight)
+    else:
+        left, _, above, _ = arguments(nodes[0])["pad"] if is_padded else (0,) * 4
+        down, across = window.axes
+        steps = down.stride, across.stride, down.padding + above, across.padding + left
+        convolve, filters = partial(direct.convolve, steps), direct.packed_filters(weight)
+    shape = *(axis.outputs for axis in window.axes), len(weight)
+    return Block(nodes, convolve, filters, bias.numpy().copy(), addend, shape)
 
 
 def _channels_last(value: torch.Tensor) -> Floats:

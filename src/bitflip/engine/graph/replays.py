@@ -23,7 +23,7 @@ from bitflip.faults.flips import Index
 
 # The widest value of a batch should stay in the processor's cache.
 # A fused batch has one core, and its kernels are so quick that memory would hold them up.
-BYTES_PER_BATCH, BYTES_PER_FUSED_BATCH = 2**22, 5 * 2**17
+BYTES_PER_BATCH, BYTES_PER_FUSED_BATCH = 2**22, 2**21
 BYTES_OF_SLICES = 2**20
 TIMES_LARGER_ON_A_GPU = 64
 FEWEST_ROWS, MOST_ROWS = 4, 16_384
@@ -170,7 +170,7 @@ class Patched(PairRunner):
         fused = FusedPlan(graph, [graph.output], self._plan.given, blocks)
         self._fused = fused if fused.is_worth_it else None
         if self._fused:  # Small chunks keep all threads busy to the end.
-            self._pairs_per_chunk = max(self._pairs_run // 2, 1)
+            self._pairs_per_chunk = self._pairs_run
             fitting = _rows(BYTES_PER_FUSED_BATCH // self._plan.widest, MOST_ROWS)
             self._pairs_run = min(self._pairs_run, fitting)
         given = sum(map(bytes_in, self._plan.given))

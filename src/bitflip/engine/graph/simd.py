@@ -3,12 +3,17 @@
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
 
 LANES = 16
+inlined: Any = njit(forceinline=True, error_model="numpy", _nrt=False)
 _LLVM_TYPE = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -96,3 +101,33 @@ def _define(operation: Any, instruction: str) -> None:
 _define(operator.add, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
+
+
+@inlined  # type: ignore[untyped-decorator]
+def store_six_sums(
+    rows: Floats,
+    first: int,
+    step: int,
+    matrix: Floats,
+    at: int,
+    terms: int,
+    products: Floats,
+    to: int,
+    gap: int,
+) -> None:
+    """Six rows, `step` apart, times a matrix `[terms, LANES]`. The sums fill AVX2's registers."""
+    a = b = c = d = e = f = splat(0)
+    for term in range(terms):
+        weights, here = load(matrix, at + term * LANES), first + term
+        a = a + weights * load_one(rows, here)
+        b = b + weights * load_one(rows, here + step)
+        c = c + weights * load_one(rows, here + 2 * step)
+        d = d + weights * load_one(rows, here + 3 * step)
+        e = e + weights * load_one(rows, here + 4 * step)
+        f = f + weights * load_one(rows, here + 5 * step)
+    store(products, to, a)
+    store(products, to + gap, b)
+    store(products, to + 2 * gap, c)
+    store(products, to + 3 * gap, d)
+    store(products, to + 4 * gap, e)
+    store(products, to + 5 * gap, f)

@@ -97,6 +97,9 @@ def keeps_channels_apart(graph: Graph, node: fx.Node, axis: int, changed: set[fx
         return axis == 1 and all(o in graph.constants and o not in changed for o in others)
     if kind(node) in SPATIAL:
         return (graph.axis[node], axis, len(shape_of(node))) == (0, 1, SPATIAL[kind(node)])
+    if kind(node) is aten.pad:
+        unpadded = len(shape_of(node)) - len(arguments(node)["pad"]) // 2
+        return (graph.axis[node], axis) == (0, 1) and unpadded >= 2
     is_pointwise = (
         torch.Tag.pointwise in getattr(node.target, "tags", ()) or kind(node) in POINTWISE
     )

@@ -35,14 +35,14 @@ class WholeGraph:
         """From rows to their outputs, for as long as the `sources` hold what they do now."""
         if is_wild or not self.is_fused:
             return partial(self._plainly, fatal=self._fatal if is_wild else None)
-        return partial(self._by_winograd, self._fused.refreshed(sources))
+        return partial(self._in_fused_blocks, self._fused.refreshed(sources))
 
     def _plainly(
         self, rows: torch.Tensor, fatal: dict[fx.Node, NanExtent] | None = None
     ) -> list[Batch]:
         return [(own, self._run(self._plain, own, fatal)) for own in rows.split(self._batch_size)]
 
-    def _by_winograd(self, plan: FusedPlan, rows: torch.Tensor) -> list[Batch]:
+    def _in_fused_blocks(self, plan: FusedPlan, rows: torch.Tensor) -> list[Batch]:
         threads, outputs = torch.get_num_threads(), {}
         parts = rows.tensor_split(min(-(-len(rows) // self._batch_size) * threads, len(rows)))
 

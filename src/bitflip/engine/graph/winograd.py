@@ -10,11 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 from numba import njit
-from numpy.typing import NDArray
 
-from bitflip.engine.graph.simd import LANES, at_least, load, load_one, splat, store
+from bitflip.engine.graph.simd import (
+    LANES,
+    Floats,
+    at_least,
+    inlined,
+    load,
+    splat,
+    store,
+    store_six_sums,
+)
 
-Floats = NDArray[np.float32]
 Six = tuple[Any, Any, Any, Any, Any, Any]
 Corner = tuple[int, int, int]
 """Of a tile's outputs: the image, the row and the column."""
@@ -26,8 +33,6 @@ HEADROOM = 2.0**14
 """Inputs are divided by it, so that only an output can overflow, and no transform."""
 ALONG_AN_AXIS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
 FILTER_TRANSFORM = np.kron(ALONG_AN_AXIS / 24, ALONG_AN_AXIS / 24).astype(np.float32)
-
-inlined: Any = njit(forceinline=True, error_model="numpy", _nrt=False)
 
 
 def transformed_filters(weight: torch.Tensor) -> Floats:
@@ -96,30 +101,15 @@ def _read_tile(x: Floats, corner: Corner, tiles: Floats, to: int, work: Floats) 
 
 @inlined  # type: ignore[untyped-decorator]
 def _multiply(tiles: Floats, count: int, filters: Floats, products: Floats) -> None:
-    """Six tiles by sixteen outputs at a time, whose sums fill the registers of AVX2."""
     _, groups, channels, _ = filters.shape
     step, gap = PLACES * channels, PLACES * groups * LANES
     for place in range(PLACES):
         for group in range(groups):
             at = (place * groups + group) * channels * LANES
             for first in range(0, count, 6):
-                a = b = c = d = e = f = splat(0)
                 own = (first * PLACES + place) * channels
-                for channel in range(channels):
-                    weights, here = load(filters, at + channel * LANES), own + channel
-                    a = a + weights * load_one(tiles, here)
-                    b = b + weights * load_one(tiles, here + step)
-                    c = c + weights * load_one(tiles, here + 2 * step)
-                    d = d + weights * load_one(tiles, here + 3 * step)
-                    e = e + weights * load_one(tiles, here + 4 * step)
-                    f = f + weights * load_one(tiles, here + 5 * step)
                 to = first * gap + (place * groups + group) * LANES
-                store(products, to, a)
-                store(products, to + gap, b)
-                store(products, to + 2 * gap, c)
-                store(products, to + 3 * gap, d)
-                store(products, to + 4 * gap, e)
-                store(products, to + 5 * gap, f)
+                store_six_sums(tiles, own, step, filters, at, channels, products, to, gap)
 
 
 @inlined  # type: ignore[untyped-decorator]

@@ -21,8 +21,9 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for weight in group["params"]:
-            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-            velocity.mul_(MOMENTUM).add_(weight.grad)
+            if not (state := self.state[weight]):
+                state["velocity"] = torch.zeros_like(weight)
+            velocity = state["velocity"].mul_(MOMENTUM).add_(weight.grad)
             step = orthogonalised(weight.grad.add(velocity, alpha=MOMENTUM).flatten(1))
             weight.mul_(1 - group["lr"] * self._decay).sub_(step.view_as(weight), alpha=group["lr"])
 

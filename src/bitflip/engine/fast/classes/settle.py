@@ -7,7 +7,16 @@ import torch
 
 from bitflip.backends.stored import Values
 from bitflip.engine.fast.classes.margins import Margins
-from bitflip.engine.fast.gauge import FIRST_ROUND, LATE, PROBES, Mask, doubt_after, rounds, sized_up
+from bitflip.engine.fast.gauge import (
+    FIRST_ROUND,
+    LATE,
+    PROBES,
+    Mask,
+    doubt_after,
+    first_rounds,
+    rounds,
+    sized_up,
+)
 from bitflip.engine.graph.replays import PairRunner
 from bitflip.engine.outcomes import Changes, Evidence, Outcomes
 from bitflip.engine.pairs import grids
@@ -58,7 +67,7 @@ class SequentialTest:
                 self._confirm_collapses()
             if Rule.PROBE in rules:
                 self._probe(np.flatnonzero(self.is_open))
-        for stop in stops if most_rounds is None else stops[:-1][:most_rounds]:
+        for stop in first_rounds(stops, most_rounds):
             if stop == stops[-1]:  # These rows will be called exact.
                 self._start_again(self.is_open & self._ran_roughly)
             for seen in np.unique(self._seen[self.is_open & (self._seen < stop)]):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from bitflip.backends.stored import Values
-from bitflip.engine.fast.gauge import ALL_BUT_THE_LAST, FAR_OFF, Gauge, Mask
-from bitflip.engine.fast.scores.moves import Moves, are_wide
+from bitflip.engine.fast.gauge import FAR_OFF, Gauge, Mask
+from bitflip.engine.fast.scores.moves import Moves, are_wide, random_signs
 from bitflip.engine.fast.scores.settle import ScoreTest
 from bitflip.engine.graph.replays import PairRunner
 from bitflip.engine.outcomes import Changes, Outcomes
@@ -40,7 +40,7 @@ class ScoreGauge(Gauge):
     def objective(self, row: int, output: torch.Tensor) -> torch.Tensor:
         """A random projection gives the root mean square. A move may gather in fewer values."""
         width = self._moves.width
-        signs = torch.from_numpy(np.sign(Stream(0, row).uniform(width) - 0.5)).float()
+        signs = random_signs(row, (width,))
         gathering = max(1.0, math.sqrt(math.sqrt(width)) / 2)
         return output.flatten().float() @ signs.to(output.device) * gathering / math.sqrt(width)
 
@@ -81,7 +81,7 @@ class ScoreGauge(Gauge):
             return np.arange(len(changes))
         order = np.argsort(stream.raw(len(self._moves.inputs)))
         test = ScoreTest(self._moves, runner, changes, COUNTS_ALONE, order)
-        test.run(ALL_BUT_THE_LAST if self.least_lost * len(order) > 10 else 0)
+        test.run(len(test.stops) - 1 if self.least_lost * len(order) > 10 else 0)
         is_critical = self._moves.baseline.criterion.is_critical(test.outcomes.score)
         return np.flatnonzero(test.is_open | is_critical)
 

@@ -91,7 +91,7 @@ class Moves:
     def _changes_by_move(self) -> tuple[Values, list[float]]:
         inputs = self.inputs[:FEWEST_CALIBRATED]
         rows, clean = self.task.rows_in(inputs), self.clean_records(inputs)
-        sizes, signs = self.safe * np.geomspace(1e-4, 1, 9), _signs(0, self.outputs.shape[1:])
+        sizes, signs = self.safe * np.geomspace(1e-4, 1, 9), random_signs(0, self.outputs.shape[1:])
         moved = ([(rows, self.outputs[rows] + size * signs)] for size in sizes.tolist())
         changed = (self.task.changed(self.task.records_of(batches), clean) for batches in moved)
         return sizes, [float(own.double().mean()) for own in changed]
@@ -108,9 +108,9 @@ class Moves:
     def _patterns(self) -> Iterator[torch.Tensor]:
         """Noise, a shift and a change of scale: both ways, on every input or on half of them."""
         outputs, count = self.outputs.float(), len(self.inputs)
-        each = _signs(1, (count,)).repeat_interleave(self.rows_per_input)
+        each = random_signs(1, (count,)).repeat_interleave(self.rows_per_input)
         each = each.view(-1, *[1] * (outputs.ndim - 1))
-        noise = _signs(0, outputs.shape[1:])
+        noise = random_signs(0, outputs.shape[1:])
         yield noise * each
         yield noise * (each > 0)
         yield each
@@ -131,7 +131,7 @@ def are_wide(changes: Changes) -> np.ndarray:
     return np.asarray(~(step <= WIDEST_STEP * float(weight.float().norm()) / weight.numel() ** 0.5))
 
 
-def _signs(key: int, shape: tuple[int, ...]) -> torch.Tensor:
+def random_signs(key: int, shape: tuple[int, ...]) -> torch.Tensor:
     return (
         torch.from_numpy(np.sign(Stream(0, key).uniform(math.prod(shape)) - 0.5))
         .float()

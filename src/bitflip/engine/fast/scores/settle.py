@@ -7,7 +7,7 @@ import torch
 
 from bitflip.backends.stored import Values
 from bitflip.engine.fast.differences import Difference
-from bitflip.engine.fast.gauge import PROBES, doubt_after, rounds, sized_up
+from bitflip.engine.fast.gauge import PROBES, doubt_after, first_rounds, rounds, sized_up
 from bitflip.engine.fast.scores.moves import Moves, are_wide
 from bitflip.engine.graph.replays import PairRunner
 from bitflip.engine.outcomes import Changes, Evidence, Outcomes
@@ -36,6 +36,7 @@ class ScoreTest:
         self._changes = changes
         self._rules = rules
         self._order = order
+        self.stops = list(rounds(len(order), runner.fewest_inputs // moves.rows_per_input))
         self.outcomes = Outcomes.blank(len(changes))
         self.outcomes.evidence[:] = Evidence.SAMPLED
         self.outcomes.rule[:] = Rule.COUNTS
@@ -46,11 +47,10 @@ class ScoreTest:
         self._may_clear = ~self._is_wide | moves.is_bounded
 
     def run(self, most_rounds: int | None) -> None:
-        moves, count = self._moves, len(self._order)
-        stops = list(rounds(count, self._runner.fewest_inputs // moves.rows_per_input))
+        moves, stops = self._moves, self.stops
         if self._runner.can_measure and Rule.PROBE in self._rules and len(stops) > 1:
             self._probe_all()
-        stops = stops if most_rounds is None else stops[:-1][:most_rounds]
+        stops = first_rounds(stops, most_rounds)
         waiting = np.flatnonzero(self.is_open)
         size = max(1, BYTES_OF_RECORDS // sum(column.nbytes for column in moves.records.values()))
         for start in range(0, len(waiting), size):
