@@ -23,7 +23,7 @@ Steps = tuple[int, int, int, int]
 
 
 def packed_filters(weight: torch.Tensor) -> Floats:
-    """From `[outputs, inputs, height, width]` to `[outputs / LANES, height, width, inputs, LANES]`."""
+    """From `[outputs, inputs, *taps]` to `[outputs / LANES, *taps, inputs, LANES]`."""
     return (
         weight.unflatten(0, (-1, LANES))
         .permute(0, 3, 4, 2, 1)
