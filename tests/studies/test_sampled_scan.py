@@ -45,7 +45,7 @@ def test_the_interval_covers_the_true_share_as_often_as_it_says(population):
 def test_the_effort_goes_where_the_variance_is():
     truth = np.random.default_rng(0).random((3, 60_000, 8)) < POPULATIONS["as in float32"][:, None]
     _, trials = sample(truth, Precision(0.005, 0.95), 0)
-    for_each_bit = trials / np.bincount(TIER_OF_BIT)
+    for_each_bit = trials[:3] / np.bincount(TIER_OF_BIT)
     assert for_each_bit[2] > 1.5 * for_each_bit[:2].max()
     assert trials.sum() < 1.96**2 * 0.06 * 0.94 / 0.005**2, "a uniform sample's size"
 

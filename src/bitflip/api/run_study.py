@@ -88,9 +88,10 @@ def _run(
         return Run(done, result.summary, lambda: _plain(table), files.__getitem__, None)
     if folder.has_finished(request):
         return load(folder.path)
-    with folder.claimed(Pending(request=request, seconds_per_pass=baseline.seconds)) as pending:
+    fresh = Pending(request=request, seconds_per_pass=baseline.seconds, edition=study.edition)
+    with folder.claimed(fresh) as pending:
         if not folder.is_finished:
-            first.seconds_per_pass = pending.seconds_per_pass
+            first.seconds_per_pass, study.edition = pending.seconds_per_pass, pending.edition
             result = study.run(Runner(study, folder, progress, workers))
             done = record(result, folder.write_table(result.schema, result.pieces))
             folder.finish(done, render(done, result.summary), result.files)

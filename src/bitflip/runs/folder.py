@@ -29,7 +29,7 @@ ROWS_PER_GROUP = 500_000
 
 
 class Pending(BaseModel):
-    """An unfinished run. It keeps its first timing, so that it resumes with the same shards."""
+    """An unfinished run. It keeps its first timing and edition, to resume with the same shards."""
 
     model_config = ConfigDict(populate_by_name=True)
 
@@ -37,6 +37,7 @@ class Pending(BaseModel):
     seconds_per_pass: float = Field(
         validation_alias="seconds_a_pass", serialization_alias="seconds_a_pass"
     )
+    edition: int = 1
 
 
 class RunFolder(Store):

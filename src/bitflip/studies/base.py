@@ -41,10 +41,13 @@ class Study(ABC, Generic[R]):
     Attributes:
         request: A dataclass of the study's own options.
         evaluators: One for each format. The first one's baseline stands for the run.
+        edition: It rises when the same request gives other shards. A run that resumes sets it to
+            the one that it began with.
     """
 
     name: ClassVar[str]
     summary_type: ClassVar[type[Summary]]
+    edition = 1
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

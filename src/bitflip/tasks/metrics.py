@@ -31,6 +31,7 @@ class Metric:
             default, the width of the `range`.
         is_unbiased_on_a_sample: Whether a random sample of the records scores as all of them do,
             on average. A plain mean of terms need not say so.
+        scores_at_once: A quicker way to `score_each`.
     """
 
     name: str
@@ -44,11 +45,19 @@ class Metric:
     from_mean: Callable[[Any], Any] = np.asarray
     leverage: Callable[[Records], float] | None = None
     is_unbiased_on_a_sample: bool = False
+    scores_at_once: Callable[[Records], torch.Tensor] | None = None
 
     @property
     def is_linear(self) -> bool:
         is_a_mean = self.score is _mean_score or self.terms is not None
         return self.is_unbiased_on_a_sample or (is_a_mean and self.from_mean is np.asarray)
+
+    def score_each(self, records: Records) -> NDArray[np.float64]:
+        """Of several faults, from their records of the same inputs, `[faults, inputs, ...]`."""
+        if self.scores_at_once:
+            return self.scores_at_once(records).numpy()
+        rows = zip(*(column.unbind() for column in records.values()), strict=True)
+        return np.array([self.score(dict(zip(records, row, strict=True))) for row in rows])
 
     def terms_in(self, records: Records) -> NDArray[np.float64] | None:
         if self.score is _mean_score:
@@ -117,12 +126,16 @@ def _guessing_evenly(records: Records) -> float:
     return 1 / len(records["label"].unique())
 
 
-def _area_under_curve(records: Records) -> float:
+def _areas_under_curves(records: Records) -> torch.Tensor:
     """The chance that an anomaly has the larger `error`, with ties counting half."""
-    normal, anomalous = (np.sort(records["error"][records["label"] == n].numpy()) for n in (0, 1))
-    below = np.searchsorted(normal, anomalous) + np.searchsorted(normal, anomalous, "right")
-    pairs = len(normal) * len(anomalous)
-    return int(below.sum()) / (2 * pairs) if pairs else math.nan
+    errors, labels = records["error"], records["label"][0]
+    normal, anomalous = errors[:, labels == 0].sort().values, errors[:, labels == 1]
+    below = sum(torch.searchsorted(normal, anomalous, side=side) for side in ("left", "right"))
+    return torch.as_tensor(below).sum(1).double() / (2 * normal.shape[1] * anomalous.shape[1])
+
+
+def _area_under_curve(records: Records) -> float:
+    return float(_areas_under_curves({name: records[name][None] for name in ("error", "label")}))
 
 
 def _perplexity(records: Records) -> float:
@@ -146,6 +159,7 @@ AUC = _share(
     is_percentage=False,
     leverage=_one_of_the_rarest,
     is_unbiased_on_a_sample=True,
+    scores_at_once=_areas_under_curves,
 )
 PASS_AT_1 = _share("pass@1", chance=None)
 PERPLEXITY = Metric(

@@ -68,9 +68,7 @@ class Differences:
             )
 
         def scores(kept: Index) -> Any:
-            own = {name: column[:, kept].unbind() for name, column in records.items()}
-            rows = zip(*own.values(), strict=True)
-            return np.array([self._metric.score(dict(zip(own, row, strict=True))) for row in rows])
+            return self._metric.score_each({n: column[:, kept] for n, column in records.items()})
 
         return self._by_jackknife(units, scores, FEW_GROUPS)
 
@@ -98,6 +96,10 @@ class Differences:
         up = 1 if self._metric.higher_is_better else -1
         worst, best = found.value - up * worse, found.value + up * better
         return self.score_after(worst), self.score_after(best)
+
+    def severity_of(self, found: Difference) -> Any:
+        """For `bounds`, if a unit can at best be spared the harm that the others have shown."""
+        return np.fmin(abs(found.value) / self._leverage, 1)
 
     def step_in(self, units: Any) -> Any:
         """The most that one unit, whose records can fail together, moves a difference."""

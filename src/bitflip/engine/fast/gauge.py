@@ -24,8 +24,9 @@ EARLY_DOUBT, LATE_DOUBT, LATE = 0.005, 0.025, 50
 reach the late rounds, and those cost the most."""
 ALL_BUT_THE_LAST = 10**6
 """As a number of rounds."""
-SHARE_LEFT = 0.02
+SHARE_LEFT, FEWEST_LEFT = 0.04, 32
 """Of the inputs, for that last round."""
+NEAR_THE_END = 1.2
 FAR_OFF = 2
 """Times the safe move. The gradients have promised a quarter of it."""
 
@@ -88,7 +89,7 @@ class Gauge(ABC):
 def rounds(inputs: int, fewest: int) -> Iterator[int]:
     """How many inputs have run at the end of each round. A runner may want the `fewest` a call."""
     count = min(max(fewest // 2, FIRST_ROUND), 2 * FIRST_ROUND)
-    while count * 1.2 < inputs:
+    while count * NEAR_THE_END < inputs:
         yield count
         count = max(count * 2 if count < 16 else count * 3 // 2, count + min(2 * fewest, LATE))
     yield inputs
@@ -99,13 +100,14 @@ def first_rounds(stops: list[int], most_rounds: int | None) -> list[int]:
     if most_rounds is None:
         return stops
     *early, inputs = stops
-    while early and (left := inputs - early[-1]) > max(SHARE_LEFT * inputs, FIRST_ROUND):
+    while early and (left := inputs - early[-1]) > max(SHARE_LEFT * inputs, FEWEST_LEFT):
         early.append(inputs - left // 2)
     return early[:most_rounds]
 
 
-def doubt_after(inputs: int, rules: Rules) -> float:
-    return (EARLY_DOUBT if inputs < LATE else LATE_DOUBT) / rules.caution
+def doubt_after(seen: int, inputs: int, rules: Rules) -> float:
+    """The last few inputs are what the order had left over, and so are no fair sample."""
+    return (LATE_DOUBT if LATE <= seen < inputs / NEAR_THE_END else EARLY_DOUBT) / rules.caution
 
 
 def sized_up(

@@ -30,6 +30,7 @@ Supply = Callable[[fx.Node, torch.Tensor | None], Any]
 FRESH = CONVOLUTIONS | {aten.linear, aten.add, aten.relu, batch_norm}
 IN_PLACE: dict[Any, Any] = {
     aten.relu.default: torch.relu_,
+    aten.silu.default: aten.silu_.default,
     aten.add.Tensor: aten.add_.Tensor,
     batch_norm: batch_norm_in_place,
 }

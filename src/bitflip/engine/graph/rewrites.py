@@ -20,6 +20,8 @@ def simplify(graph: fx.Graph, module: nn.Module) -> None:
             node.replace_all_uses_with(node.args[0])
         elif _is_batch_norm_output(node):
             node.target, node.args = batch_norm, node.args[0].args
+        elif source := _input_of_silu(node):
+            node.target, node.args = aten.silu.default, (source,)
         elif _is_fused_attention(node, module):
             mask = arguments(node)["attn_mask"]
             node.target, node.args, node.kwargs = fused_attention, (*node.args[:3], mask), {}
@@ -45,6 +47,15 @@ def _spare_the_batch_axis(squeeze: fx.Node) -> None:
 def _is_batch_norm_output(node: fx.Node) -> bool:
     is_first = node.target is operator.getitem and node.args[1:] == (0,)
     return is_first and kind(node.all_input_nodes[0]) is BATCH_NORM_WITH_STATISTICS
+
+
+def _input_of_silu(node: fx.Node) -> fx.Node | None:
+    """Files spell it as `x * sigmoid(x)`, which is twice the work. Half precision rounds twice."""
+    if node.target is not aten.mul.Tensor or len(operands := node.all_input_nodes) != 2:
+        return None
+    x, gate = sorted(operands)
+    is_gated = kind(gate) is aten.sigmoid and gate.args == (x,)
+    return x if is_gated and example(x).dtype == torch.float32 else None
 
 
 def _is_identity(node: fx.Node) -> bool:

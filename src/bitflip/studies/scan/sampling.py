@@ -17,9 +17,9 @@ from bitflip.faults.streams import Stream
 from bitflip.statistics import stratified_share
 
 # A cell's tier: how many of these its typical step exceeds, in units of a typical weight.
-TIER_STEPS = (0.5, 100.0)
+TIER_STEPS = (0.5, 100.0, 1e6)
 # Small steps are screened, large ones probed, and huge ones run until they settle.
-TIER_COSTS = np.array([1.0, 4.0, 30.0])
+TIER_COSTS = np.array([1.0, 4.0, 30.0, 30.0])
 TIERS = len(TIER_COSTS)
 WEIGHTS_LOOKED_AT = 512
 PILOT = 48
@@ -36,8 +36,8 @@ class Precision:
         return (1 - self.confidence) / 2
 
 
-def tiers_of(tensor: StoredTensor) -> Index:
-    """The tier of each bit position."""
+def tiers_of(tensor: StoredTensor, edition: int) -> Index:
+    """The tier of each bit position. The first edition lacked the highest."""
     index = np.linspace(0, tensor.size - 1, min(tensor.size, WEIGHTS_LOOKED_AT)).astype(np.int64)
     bits = np.arange(tensor.layout.bits)
     changes = Changes.of(tensor, np.tile(index, len(bits)), bits.repeat(len(index)))
@@ -45,7 +45,7 @@ def tiers_of(tensor: StoredTensor) -> Index:
         typical = np.sqrt(np.mean(changes.old_value**2)) or 0.01
         steps = np.nan_to_num(abs(changes.new_value - changes.old_value) / typical, nan=np.inf)
     high = np.quantile(steps.reshape(len(bits), -1), 0.9, axis=1, method="lower")
-    return np.digitize(high, TIER_STEPS)
+    return np.digitize(high, TIER_STEPS[:2] if edition == 1 else TIER_STEPS)
 
 
 class Sampler:

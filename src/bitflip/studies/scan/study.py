@@ -39,6 +39,7 @@ FLIPS_TIMES_MARGIN_SQUARED = 0.05
 class Scan(Study[ScanRequest]):
     name = "scan"
     summary_type = ScanSummary
+    edition = 2
 
     def __init__(self, request: ScanRequest, setup: Setup) -> None:
         super().__init__(request, setup)
@@ -134,7 +135,8 @@ class Scan(Study[ScanRequest]):
     ) -> tuple[Sampler, Audit | None]:
         """The audit can find critical flips, after which the sample may have to grow."""
         sizes, drawn = {tensor.name: tensor.size for tensor in self.exposed}, 0
-        sampler = Sampler(sizes, list(map(tiers_of, self.exposed)), precision, self.request.seed)
+        tiers = [tiers_of(tensor, self.edition) for tensor in self.exposed]
+        sampler = Sampler(sizes, tiers, precision, self.request.seed)
         audit, audited = None, 0
         while True:
             cells = Cells(self.exposed, ledger.counts, sampler)

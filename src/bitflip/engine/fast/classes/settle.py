@@ -121,7 +121,7 @@ class SequentialTest:
             self._risk[own] += risk.sum(1)
             self._risk_squared[own] += (risk**2).sum(1)
         self._seen[flips] = stop
-        doubt = doubt_after(stop, self._rules)
+        doubt = doubt_after(stop, len(margins.order), self._rules)
         (low, high), limit = self._loss_bounds(flips, doubt), margins.allowed + 0.5
         self.is_open[flips] = (low < limit) & (limit < high)
         if Rule.MARGIN_DROPS in self._rules:

@@ -77,13 +77,15 @@ class ScoreGauge(Gauge):
         return float(np.fmax(changed, self.least_lost))
 
     def may_be_critical(self, runner: PairRunner, changes: Changes, stream: Stream) -> Index:
-        if not self._moves.is_bounded:
-            return np.arange(len(changes))
-        order = np.argsort(stream.raw(len(self._moves.inputs)))
-        test = ScoreTest(self._moves, runner, changes, COUNTS_ALONE, order)
-        test.run(len(test.stops) - 1 if self.least_lost * len(order) > 10 else 0)
-        is_critical = self._moves.baseline.criterion.is_critical(test.outcomes.score)
-        return np.flatnonzero(test.is_open | is_critical)
+        moves, order = self._moves, np.argsort(stream.raw(len(self._moves.inputs)))
+        # Within a range, only NaN lets one input ruin the score, and that takes a wide step.
+        is_open = ~(moves.is_bounded | (moves.has_range & ~are_wide(changes)))
+        if len(tried := np.flatnonzero(~is_open)):
+            test = ScoreTest(moves, runner, changes[tried], COUNTS_ALONE, order)
+            test.run(len(test.stops) - 1 if moves.tolerated_share * len(order) > 5 else 0)
+            is_critical = moves.baseline.criterion.is_critical(test.outcomes.score)
+            is_open[tried] = test.is_open | is_critical
+        return np.flatnonzero(is_open)
 
     def fails_trial(self, rule: Rule, runner: PairRunner, decided: Changes) -> bool:
         """Only the rules that promise a small move are tried. The audit watches the others."""

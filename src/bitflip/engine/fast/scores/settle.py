@@ -7,7 +7,7 @@ import torch
 
 from bitflip.backends.stored import Values
 from bitflip.engine.fast.differences import Difference
-from bitflip.engine.fast.gauge import PROBES, doubt_after, first_rounds, rounds, sized_up
+from bitflip.engine.fast.gauge import PROBES, Mask, doubt_after, first_rounds, rounds, sized_up
 from bitflip.engine.fast.scores.moves import Moves, are_wide
 from bitflip.engine.graph.replays import PairRunner
 from bitflip.engine.outcomes import Changes, Evidence, Outcomes
@@ -21,6 +21,7 @@ EVEN, FEWEST_TO_BE_EVEN = 4, 8
 """Damage is even if no move is over so many times the mean, on at least so many inputs."""
 SHARE_UNSEEN_IF_EVEN = 0.2
 """Of the allowance for harm that the sample has not shown."""
+NEARLY_ALL = 0.75
 BEYOND_MENDING = 3
 """Times the tolerated harm, from the inputs that ran alone."""
 
@@ -47,19 +48,23 @@ class ScoreTest:
         self._may_clear = ~self._is_wide | moves.is_bounded
 
     def run(self, most_rounds: int | None) -> None:
-        moves, stops = self._moves, self.stops
+        stops = self.stops
         if self._runner.can_measure and Rule.PROBE in self._rules and len(stops) > 1:
+            # Most wide steps are ruin at once, and sizing them up would cost more than seeing it.
+            self._run_in_groups(np.flatnonzero(self._is_wide), stops[:1])
+            self._total[:] = 0
             self._probe_all()
-        stops = first_rounds(stops, most_rounds)
-        waiting = np.flatnonzero(self.is_open)
-        size = max(1, BYTES_OF_RECORDS // sum(column.nbytes for column in moves.records.values()))
-        for start in range(0, len(waiting), size):
-            self._run_rounds(waiting[start : start + size], stops)
+        self._run_in_groups(np.flatnonzero(self.is_open), first_rounds(stops, most_rounds))
+
+    def _run_in_groups(self, flips: Index, stops: list[int]) -> None:
+        each = sum(column.nbytes for column in self._moves.records.values())
+        for start in range(0, len(flips), size := max(1, BYTES_OF_RECORDS // each)):
+            self._run_rounds(flips[start : start + size], stops)
 
     def _probe_all(self) -> None:
         """A few rows say nothing of a wide step, unless each is a whole input of bounded harm."""
-        moves, flips = self._moves, np.arange(len(self._changes))
-        is_seen_early = ~self._is_wide | (moves.is_bounded and moves.rows_per_input == 1)
+        moves, flips = self._moves, np.flatnonzero(self.is_open)
+        is_seen_early = ~self._is_wide[flips] | (moves.is_bounded and moves.rows_per_input == 1)
         self._probe(flips[is_seen_early], moves.calibration)
         if not moves.is_bounded:
             self._probe(flips[~is_seen_early], np.arange(len(moves.task)))
@@ -69,12 +74,14 @@ class ScoreTest:
         moves, outcomes = self._moves, self.outcomes
         for own, _, probes in sized_up(self._runner, self._changes, flips, rows):
             for part, outputs in grids(self._runner, self._changes, own, probes, moves.width):
-                self._largest[own[part]] = moves.of(outputs.cpu(), probes[part]).max(1)
+                moved = moves.of(outputs.cpu(), probes[part]).max(1)
+                self._largest[own[part]] = np.maximum(self._largest[own[part]], moved)
         cleared = flips[self._largest[flips] < moves.safe]
         self.is_open[cleared], outcomes.rule[cleared] = False, Rule.PROBE
         outcomes.score[cleared] = moves.baseline.clean.score
         outcomes.changed[cleared] = moves.share_changed(self._largest[cleared] / PROBES)
         outcomes.silent[cleared], outcomes.nonfinite[cleared] = outcomes.changed[cleared], 0
+        outcomes.score_low[cleared] = outcomes.score_high[cleared] = np.nan
         outcomes.inputs_run[cleared] = PROBES
 
     def _run_rounds(self, flips: Index, stops: list[int]) -> None:
@@ -125,27 +132,43 @@ class ScoreTest:
     def _judge(self, flips: Index, records: Records, seen: int) -> None:
         moves, outcomes, rules = self._moves, self.outcomes, self._rules
         differences, is_critical = moves.differences, moves.baseline.criterion.is_critical
-        found, doubt = differences.of_each(self._order[:seen], records), doubt_after(seen, rules)
+        found = differences.of_each(self._order[:seen], records)
+        doubt = doubt_after(seen, len(self._order), rules)
         worst, _ = differences.bounds(found, doubt, np.fmax(self._severity(flips), 1))
         _, best = differences.bounds(found, doubt)
         is_known = ~np.isnan(found.value + found.variance)
         verdicts = {Rule.COUNTS: is_known & is_critical(best) & ~np.isnan(best)}
         verdicts[Rule.COUNTS] |= is_known & self._may_clear[flips] & ~is_critical(worst)
-        if Rule.COLLAPSE in rules and differences.has_terms:
-            alone = differences.score_after(found.value * seen / len(self._order) / BEYOND_MENDING)
-            verdicts[Rule.COLLAPSE] = is_critical(alone) & is_critical(
-                differences.score_after(found.value)
-            )
+        if Rule.COLLAPSE in rules:
+            verdicts[Rule.COLLAPSE] = self._have_collapsed(flips, found, doubt)
         if Rule.MARGIN_DROPS in rules and seen >= FEWEST_TO_BE_EVEN:
             is_even = self._largest[flips] <= EVEN * self._total[flips] / seen
-            share = np.fmin(self._severity(flips), SHARE_UNSEEN_IF_EVEN)
-            worst, best = differences.bounds(found, doubt, share)
+            worst, best = differences.bounds(found, doubt, self._severity_if_even(flips))
             is_clear = self._may_clear[flips] & ~is_critical(worst)
             is_lost = is_critical(best) & ~np.isnan(best) & (found.variance > 0)
             verdicts[Rule.MARGIN_DROPS] = is_known & is_even & (is_clear | is_lost)
         for rule, are_settled in reversed(verdicts.items()):
             self.is_open[flips[are_settled]], outcomes.rule[flips[are_settled]] = False, rule
         self._estimate(flips, found)
+
+    def _have_collapsed(self, flips: Index, found: Difference, doubt: float) -> Mask:
+        """Nearly every answer has changed, or the inputs that ran are ruin enough alone."""
+        differences = self._moves.differences
+        is_critical = self._moves.baseline.criterion.is_critical
+        _, best = differences.bounds(found, doubt, differences.severity_of(found))
+        collapsed = is_critical(best) & ~np.isnan(best)
+        collapsed &= self.outcomes.changed[flips] >= NEARLY_ALL
+        if differences.has_terms:
+            alone = found.value * found.units / len(self._order) / BEYOND_MENDING
+            scores = map(differences.score_after, (alone, found.value))
+            collapsed |= np.logical_and(*map(is_critical, scores))
+        return np.asarray(collapsed)
+
+    def _severity_if_even(self, flips: Index) -> Values:
+        """A modest step that moves all inputs alike is unlikely to ruin any single one."""
+        moves, severity = self._moves, np.fmin(self._severity(flips), SHARE_UNSEEN_IF_EVEN)
+        modest = np.sqrt(self._largest[flips] / (2 * moves.safe)) * moves.tolerated_share
+        return np.where(self._is_wide[flips], severity, np.fmin(severity, modest))
 
     def _severity(self, flips: Index) -> Values:
         """The harm that an unseen input may do, as a share of the metric's leverage."""
