@@ -24,7 +24,7 @@ EARLY_DOUBT, LATE_DOUBT, LATE = 0.005, 0.025, 50
 reach the late rounds, and those cost the most."""
 ALL_BUT_THE_LAST = 10**6
 """As a number of rounds."""
-SHARE_LEFT, FEWEST_LEFT = 0.04, 32
+SHARE_LEFT, FEWEST_LEFT = 0.04, 12
 """Of the inputs, for that last round."""
 NEAR_THE_END = 1.2
 FAR_OFF = 2

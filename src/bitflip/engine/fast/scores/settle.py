@@ -21,6 +21,8 @@ EVEN, FEWEST_TO_BE_EVEN = 4, 8
 """Damage is even if no move is over so many times the mean, on at least so many inputs."""
 SHARE_UNSEEN_IF_EVEN = 0.2
 """Of the allowance for harm that the sample has not shown."""
+SEEN = 4
+"""So many of the calibration rows, on average, show a flip that harms the tolerated share."""
 NEARLY_ALL = 0.75
 BEYOND_MENDING = 3
 """Times the tolerated harm, from the inputs that ran alone."""
@@ -43,9 +45,7 @@ class ScoreTest:
         self.outcomes.rule[:] = Rule.COUNTS
         self.is_open = np.ones(len(changes), bool)
         self._largest, self._total = np.zeros((2, len(changes)))
-        # One input can ruin a score that has no bounds, so wide steps must be sized up on all.
-        self._is_wide = are_wide(changes)
-        self._may_clear = ~self._is_wide | moves.is_bounded
+        self._is_wide = are_wide(changes)  # And not sized up, so that any input may be ruined.
 
     def run(self, most_rounds: int | None) -> None:
         stops = self.stops
@@ -62,13 +62,15 @@ class ScoreTest:
             self._run_rounds(flips[start : start + size], stops)
 
     def _probe_all(self) -> None:
-        """A few rows say nothing of a wide step, unless each is a whole input of bounded harm."""
+        """A wide step can ruin a rare input, so it is sized up on all where that could matter."""
         moves, flips = self._moves, np.flatnonzero(self.is_open)
-        is_seen_early = ~self._is_wide[flips] | (moves.is_bounded and moves.rows_per_input == 1)
-        self._probe(flips[is_seen_early], moves.calibration)
-        if not moves.is_bounded:
-            self._probe(flips[~is_seen_early], np.arange(len(moves.task)))
-            self._may_clear[:] = True
+        wide, rows = flips[self._is_wide[flips]], np.arange(len(moves.task))
+        self._probe(np.setdiff1d(flips, wide), moves.calibration)
+        if moves.is_bounded and moves.rows_per_input > 1:
+            return  # It would cost as much as the rounds do.
+        is_enough = moves.is_bounded and moves.tolerated_share * len(moves.calibration) > SEEN
+        self._probe(wide, moves.calibration if is_enough else rows)
+        self._is_wide[:] = False
 
     def _probe(self, flips: Index, rows: Index) -> None:
         moves, outcomes = self._moves, self.outcomes
@@ -136,15 +138,16 @@ class ScoreTest:
         doubt = doubt_after(seen, len(self._order), rules)
         worst, _ = differences.bounds(found, doubt, np.fmax(self._severity(flips), 1))
         _, best = differences.bounds(found, doubt)
+        may_clear = ~self._is_wide[flips] | moves.is_bounded
         is_known = ~np.isnan(found.value + found.variance)
         verdicts = {Rule.COUNTS: is_known & is_critical(best) & ~np.isnan(best)}
-        verdicts[Rule.COUNTS] |= is_known & self._may_clear[flips] & ~is_critical(worst)
+        verdicts[Rule.COUNTS] |= is_known & may_clear & ~is_critical(worst)
         if Rule.COLLAPSE in rules:
             verdicts[Rule.COLLAPSE] = self._have_collapsed(flips, found, doubt)
         if Rule.MARGIN_DROPS in rules and seen >= FEWEST_TO_BE_EVEN:
             is_even = self._largest[flips] <= EVEN * self._total[flips] / seen
             worst, best = differences.bounds(found, doubt, self._severity_if_even(flips))
-            is_clear = self._may_clear[flips] & ~is_critical(worst)
+            is_clear = may_clear & ~is_critical(worst)
             is_lost = is_critical(best) & ~np.isnan(best) & (found.variance > 0)
             verdicts[Rule.MARGIN_DROPS] = is_known & is_even & (is_clear | is_lost)
         for rule, are_settled in reversed(verdicts.items()):
@@ -165,7 +168,7 @@ class ScoreTest:
         return np.asarray(collapsed)
 
     def _severity_if_even(self, flips: Index) -> Values:
-        """A modest step that moves all inputs alike is unlikely to ruin any single one."""
+        """A flip that moves all inputs alike is unlikely to ruin any single one."""
         moves, severity = self._moves, np.fmin(self._severity(flips), SHARE_UNSEEN_IF_EVEN)
         modest = np.sqrt(self._largest[flips] / (2 * moves.safe)) * moves.tolerated_share
         return np.where(self._is_wide[flips], severity, np.fmin(severity, modest))
