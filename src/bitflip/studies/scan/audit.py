@@ -9,6 +9,7 @@ import numpy as np
 
 from bitflip.engine.baseline import Baseline
 from bitflip.engine.outcomes import Stratum
+from bitflip.engine.path import Estimator
 from bitflip.engine.rules import NAMES, Rule
 from bitflip.studies.scan import bound, strata, verdicts
 from bitflip.studies.scan.cells import Cells
@@ -137,9 +138,9 @@ class Auditor:
         doubt, is_first = bound.doubt_in(totals["whole rounds"]), self.outcomes is None
         wanted = path.wanted_bound * _critical_in(cells)
         rates = bound.pairs_per_flip(wanted, cells.weights, least_lost, doubt)
-        budget = max(
-            path.share_for_the_audit * max(seconds, SHORTEST_SCAN), self._seconds_asked_for
-        )
+        # A sample has too few critical flips for a tight bound, however long its audit.
+        share = (Estimator if cells.tail else path).share_for_the_audit
+        budget = max(share * max(seconds, SHORTEST_SCAN), self._seconds_asked_for)
         budget *= math.log(doubt, bound.FIRST_DOUBT)
         sample = PairSample.planned(cells, planner, rates, budget, self._inputs, others=is_first)
         tensors, seed, round = scope or planner.rules, self._request.seed, totals["rounds"]

@@ -18,8 +18,10 @@ from bitflip.statistics import stratified_share
 
 # A cell's tier: how many of these its typical step exceeds, in units of a typical weight.
 TIER_STEPS = (0.5, 100.0, 1e6)
-# Small steps are screened, large ones probed, and huge ones run until they settle.
-TIER_COSTS = np.array([1.0, 4.0, 30.0, 30.0])
+TINY_STEP, TINY = 0.004, 4
+"""The tier below all those."""
+# Tiny steps are screened, large ones probed, and huge ones run until they settle.
+TIER_COSTS = np.array([1.0, 4.0, 30.0, 30.0, 0.05])
 TIERS = len(TIER_COSTS)
 WEIGHTS_LOOKED_AT = 512
 PILOT = 48
@@ -37,7 +39,7 @@ class Precision:
 
 
 def tiers_of(tensor: StoredTensor, edition: int) -> Index:
-    """The tier of each bit position. The first edition lacked the highest."""
+    """The tier of each bit position. The first edition lacked the highest and the lowest."""
     index = np.linspace(0, tensor.size - 1, min(tensor.size, WEIGHTS_LOOKED_AT)).astype(np.int64)
     bits = np.arange(tensor.layout.bits)
     changes = Changes.of(tensor, np.tile(index, len(bits)), bits.repeat(len(index)))
@@ -45,7 +47,9 @@ def tiers_of(tensor: StoredTensor, edition: int) -> Index:
         typical = np.sqrt(np.mean(changes.old_value**2)) or 0.01
         steps = np.nan_to_num(abs(changes.new_value - changes.old_value) / typical, nan=np.inf)
     high = np.quantile(steps.reshape(len(bits), -1), 0.9, axis=1, method="lower")
-    return np.digitize(high, TIER_STEPS[:2] if edition == 1 else TIER_STEPS)
+    if edition == 1:
+        return np.digitize(high, TIER_STEPS[:2])
+    return np.where(high < TINY_STEP, TINY, np.digitize(high, TIER_STEPS))
 
 
 class Sampler:
@@ -98,7 +102,7 @@ class Sampler:
             more = np.minimum(counts // 8 + 1, self.sizes - counts)
             options = counts + np.diag(more)
             gains = np.array([width - self._width(share * option, option) for option in options])
-            worth = np.where(more > 0, gains / np.maximum(more * TIER_COSTS, 1), -np.inf)
+            worth = np.where(more > 0, gains / (np.maximum(more, 1) * TIER_COSTS), -np.inf)
             counts = options[worth.argmax()]
         return counts
 

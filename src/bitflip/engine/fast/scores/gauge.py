@@ -19,7 +19,7 @@ from bitflip.faults.streams import Stream
 
 COUNTS_ALONE = Rules(frozenset({Rule.PROBE, Rule.COLLAPSE}), caution=5)
 ROWS_OF_A_TRIAL = 8
-SHARE_FOLLOWED_UP = 0.1
+SHARE_FOLLOWED_UP, SHARE_IF_UNBOUNDED = 0.1, 0.4
 
 
 class ScoreGauge(Gauge):
@@ -35,7 +35,9 @@ class ScoreGauge(Gauge):
         self.order, self.calibration = moves.rows_of(moves.inputs), moves.calibration
         self.safe, self.rows_per_input = moves.safe, moves.rows_per_input
         self.least_lost = max(moves.tolerated_share * moves.is_bounded, 1 / count)
-        self.follow_up_cost = SHARE_FOLLOWED_UP * count
+        self.follow_up_cost = (
+            SHARE_FOLLOWED_UP if moves.is_bounded else SHARE_IF_UNBOUNDED
+        ) * count
 
     def objective(self, row: int, output: torch.Tensor) -> torch.Tensor:
         """A random projection gives the root mean square. A move may gather in fewer values."""
