@@ -6,10 +6,9 @@ import tempfile
 import numpy as np
 import torch
 from agreement import compare
-from common import CACHE, DATA, measured, report, seconds
+from common import CACHE, DATA, measured, report, seconds, uniform_sample_size
 from files import Onnx, TFLite, best_settings
 from pyarrow import csv
-from scipy.special import ndtri
 from transformers import AutoModel, AutoTokenizer
 
 import bitflip as bf
@@ -56,8 +55,7 @@ def share(name):
     with measured() as ours:
         summary = bf.scan(model, task, margin=MARGIN, progress=True).summary
     print(summary)
-    critical = summary.critical_share
-    flips = critical * (1 - critical) * (ndtri(0.975) / MARGIN) ** 2
+    flips = uniform_sample_size(summary.critical_share, MARGIN)
     plain = {f"plain loop on {flips:,.0f} flips (scaled)": min(before, one_pass()) * flips}
     report(f"{name}: the critical share, within {ours.gib:.2f} GiB", ours.seconds, plain)
 

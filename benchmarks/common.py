@@ -127,6 +127,11 @@ def pytorchfi_for(model, shape):
     return fault_injection(model, 1, input_shape=list(shape), layer_types=[nn.Conv2d, nn.Linear])
 
 
+def uniform_sample_size(share, margin):
+    """That gives a share to this margin, with 95% confidence."""
+    return share * (1 - share) * (statistics.NormalDist().inv_cdf(0.975) / margin) ** 2
+
+
 def report(title, ours, others):
     print(f"\n{title}\n  {'bitflip':58}{ours:14,.3f} s")
     for name, theirs in others.items():

@@ -17,6 +17,7 @@ from bitflip.engine.fast.sampler import InputSampler, RecordsIn, Settled
 from bitflip.engine.graph.replays import WILD
 from bitflip.engine.graph_shortcut import GraphShortcut
 from bitflip.engine.head import Head
+from bitflip.engine.language.shortcut import LanguageShortcut
 from bitflip.engine.lookup import LookupShortcut, is_lookup_network
 from bitflip.engine.outcomes import NoShortcut
 from bitflip.engine.path import Path, Shortcut
@@ -189,6 +190,8 @@ class Evaluator:
     def _make_shortcut(self, for_single_flips: bool) -> Shortcut:
         baseline = self.baseline
         task, clean = baseline.task.batched, baseline.clean.outputs
+        if for_single_flips and (windows := baseline.task.windows):
+            return LanguageShortcut(baseline, windows, self.scanned, self._progress)
         if task is None or clean is None:
             raise NoShortcut("the task can only run whole")
         if is_lookup_network(network := baseline.backend.module):

@@ -111,6 +111,11 @@ class Task(ABC):
         return None
 
     @property
+    def windows(self) -> Sequence[torch.Tensor]:
+        """Rows of tokens, if its records are the `predictions` for those, in order."""
+        return ()
+
+    @property
     def size(self) -> int:
         """Roughly how often one evaluation uses each weight."""
         return 1000
@@ -188,6 +193,8 @@ class BatchedTask(Task):
 
     output_keys: Sequence[str] = ()
     """Where else an output that has no logits may hold the tensor that matters."""
+    runs_in_order = False
+    """Whether an input costs as much as it does together with all before it."""
 
     def __init__(
         self,

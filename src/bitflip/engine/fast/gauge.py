@@ -86,12 +86,16 @@ class Gauge(ABC):
         """Whether any flip that the rule has decided looks otherwise on a fair sample of inputs."""
 
 
-def rounds(inputs: int, fewest: int) -> Iterator[int]:
+def rounds(inputs: int, fewest: int, growth: int = 1) -> Iterator[int]:
     """How many inputs have run at the end of each round. A runner may want the `fewest` a call."""
     count = min(max(fewest // 2, FIRST_ROUND), 2 * FIRST_ROUND)
     while count * NEAR_THE_END < inputs:
         yield count
-        count = max(count * 2 if count < 16 else count * 3 // 2, count + min(2 * fewest, LATE))
+        count = max(
+            count * 2 if count < 16 else count * 3 // 2,
+            count + min(2 * fewest, LATE),
+            count * growth,
+        )
     yield inputs
 
 

@@ -45,7 +45,8 @@ class FastPath(Estimator):
         self.least_lost, self.follow_up_cost = gauge.least_lost, gauge.follow_up_cost
         self._seconds_per_input = runner.seconds_per_pair * gauge.rows_per_input
         self.seconds_per_pair = self._seconds_per_input + runner.seconds_per_call
-        self.seconds_per_draw = self.seconds_per_pair
+        before_it = (runner.inputs_per_lone_pair - 1) * self._seconds_per_input
+        self.seconds_per_draw = self.seconds_per_pair + before_it
         self._exact = exact
         self.runner = runner
         self._sensitivity = sensitivity

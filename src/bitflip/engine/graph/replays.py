@@ -48,6 +48,10 @@ class PairRunner(ABC):
     """What each flip costs however few its inputs, if flips cannot share a batch."""
     fewest_inputs = 0
     """That are worth a call."""
+    growth = 1
+    """The least factor between two rounds, if each has to run the earlier inputs again."""
+    inputs_per_lone_pair = 1
+    """That have to run for the output of a random one."""
     can_measure = False
     """Whether `sizes` tells, without a run, how hard a flip hits each input."""
 
@@ -60,6 +64,10 @@ class PairRunner(ABC):
 
     def reach(self, inputs: Index) -> torch.Tensor | None:
         return None
+
+    def are_erratic(self, changes: Changes) -> np.ndarray:
+        """Which flips can ruin a rare input, even with a modest step."""
+        return np.zeros(len(changes), bool)
 
     def saturating_step(self) -> float:
         """All wider steps of one weight in one direction have the same effect."""

@@ -1,8 +1,9 @@
 """Calling a causal language model, and its tokenizer."""
 
+import copy
 import inspect
 import os
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -40,6 +41,7 @@ class LanguageModel:
             raise BitflipError("Language tasks need a PyTorch model. Give one, or hf:org/name.")
         weight = next(module.parameters())
         self.module = module
+        self.stand_ins: dict[str, torch.Tensor] = {}
         self.device = weight.device
         self.is_half = weight.element_size() < 4
         # A wrapper, such as an adapter's or the compiler's, hands keywords on to the model in it.
@@ -56,7 +58,16 @@ class LanguageModel:
 
     def call(self, tokens: torch.Tensor, **keywords: Any) -> Any:
         """Keywords that the module does not know are left out."""
-        return self.module(tokens, **{k: v for k, v in keywords.items() if k in self.keywords})
+        known = {name: value for name, value in keywords.items() if name in self.keywords}
+        if self.stand_ins:
+            return torch.func.functional_call(self.module, self.stand_ins, tokens, known)
+        return self.module(tokens, **known)
+
+    def holding(self, stand_ins: dict[str, torch.Tensor]) -> Self:
+        """The same model, with other tensors in the place of its parameters."""
+        model = copy.copy(self)
+        model.stand_ins = stand_ins
+        return model
 
     def logits(self, tokens: torch.Tensor, last: int = 0) -> torch.Tensor:
         """`[batch, tokens, vocabulary]`, or for the `last` positions only."""

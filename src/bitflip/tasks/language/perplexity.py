@@ -1,13 +1,11 @@
 """How well a language model predicts a text."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional
 
 from bitflip.errors import BitflipError, checked_count
 from bitflip.tasks.base import Evaluation, Runnable, Units, joined
@@ -15,10 +13,10 @@ from bitflip.tasks.criterion import Criterion
 from bitflip.tasks.inputs import Inputs
 from bitflip.tasks.language.base import LanguageTask
 from bitflip.tasks.language.model import LanguageModel, tokenizer_from
+from bitflip.tasks.language.predictions import predictions
 from bitflip.tasks.metrics import PERPLEXITY, Records
 
 CHARACTERS_PER_TOKEN_AT_MOST = 64
-POSITIONS_AT_ONCE = 64
 
 
 class Perplexity(LanguageTask):
@@ -65,6 +63,10 @@ class Perplexity(LanguageTask):
     def size(self) -> int:
         return len(self._tokens)
 
+    @property
+    def windows(self) -> list[torch.Tensor]:
+        return [window for batch in self._batches() for window in batch]
+
     def evaluate(self, model: Runnable, batch_size: int) -> Evaluation:
         return self._evaluate(model, math.inf)
 
@@ -77,7 +79,7 @@ class Perplexity(LanguageTask):
 
     def records_in(self, model: Runnable, batch_size: int, units: Units) -> Records:
         language, batches = LanguageModel(model.model), self._batches()
-        return joined(part for unit in units for part in _records_of(language, batches[unit]))
+        return joined(part for unit in units for part in predictions(language, batches[unit]))
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -94,7 +96,7 @@ class Perplexity(LanguageTask):
         for batch in self._batches():
             if not loss <= most_loss and math.isfinite(most_loss):
                 return Evaluation(self.metric.score(joined(parts)), is_estimate=True)
-            parts.append(joined(_records_of(language, batch)))
+            parts.append(joined(predictions(language, batch)))
             loss += float(parts[-1]["loss"].double().sum())
         records = joined(parts)
         return Evaluation(self.metric.score(records), records)
@@ -106,17 +108,6 @@ class Perplexity(LanguageTask):
         if len(self._tokens) - full > 1:
             batches.append(self._tokens[None, full:])
         return batches
-
-
-def _records_of(language: LanguageModel, batch: torch.Tensor) -> Iterator[Records]:
-    batch = language.tensor(batch)
-    logits = language.logits(batch[:, :-1]).flatten(0, 1)
-    targets = batch[:, 1:].flatten().split(POSITIONS_AT_ONCE)
-    for piece, target in zip(logits.split(POSITIONS_AT_ONCE), targets, strict=True):
-        losses = functional.cross_entropy(piece.float(), target, reduction="none")
-        best = piece.max(1)
-        finite = best.values.isfinite() & piece.amin(1).isfinite()
-        yield {"answer": best.indices, "loss": losses, "finite": finite}
 
 
 def _encoded(tokenizer: Any, text: str) -> torch.Tensor:

@@ -54,7 +54,8 @@ class Moves:
 
         columns = [column.double().numpy() for column in records.values() if column.ndim == 1]
         columns.sort(key=lambda column: -len(np.unique(column)))  # The last one sorts first.
-        self.inputs = np.lexsort(columns)[golden_order(count)]
+        fair = np.lexsort(columns)[golden_order(count)]
+        self.inputs = np.arange(count) if task.runs_in_order else fair
         first = self.inputs[: min(max(count // 4, FEWEST_CALIBRATED), MOST_CALIBRATED)]
         self.calibration = self.rows_of(first)[:: max(self.rows_per_input // ROWS_OF_EACH, 1)]
 

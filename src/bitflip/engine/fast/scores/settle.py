@@ -39,13 +39,15 @@ class ScoreTest:
         self._changes = changes
         self._rules = rules
         self._order = order
-        self.stops = list(rounds(len(order), runner.fewest_inputs // moves.rows_per_input))
+        fewest = runner.fewest_inputs // moves.rows_per_input
+        self.stops = list(rounds(len(order), fewest, runner.growth))
         self.outcomes = Outcomes.blank(len(changes))
         self.outcomes.evidence[:] = Evidence.SAMPLED
         self.outcomes.rule[:] = Rule.COUNTS
         self.is_open = np.ones(len(changes), bool)
         self._largest, self._total = np.zeros((2, len(changes)))
-        self._is_wide = are_wide(changes)  # And not sized up, so that any input may be ruined.
+        # Until they are sized up, these may ruin any input.
+        self._is_wide = are_wide(changes) | runner.are_erratic(changes)
 
     def run(self, most_rounds: int | None) -> None:
         stops = self.stops
