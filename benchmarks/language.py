@@ -25,7 +25,10 @@ def subject(size):
 
 def in_float16(name):
     """Stored in float16, and computing in float32, which is the quickest here."""
-    return AutoModelForCausalLM.from_pretrained(name).half().float()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.half().float()
+    return model
 
 
 @torch.inference_mode()

@@ -30,6 +30,7 @@ from .guard.scrubber import Scrubber as Scrubber
 from .tasks.anomaly import Anomaly as Anomaly
 from .tasks.classification import Classification as Classification
 from .tasks.detection.task import Detection as Detection
+from .tasks.language.lm_eval import LMEval as LMEval
 from .tasks.language.perplexity import Perplexity as Perplexity
 from .tasks.regression import Regression as Regression
 from .tasks.score import Score as Score

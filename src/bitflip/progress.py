@@ -1,9 +1,12 @@
 """Progress on stderr."""
 
+import io
+import logging
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from datetime import timedelta
 
 from rich.console import Console
@@ -68,3 +71,15 @@ def _log_lines(description: str, total: float) -> Advance:
             last_line = now
 
     return advance
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a library's own bars, logs and warnings."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from bitflip.api.models import open_model
-from bitflip.backends.storage import Storage, damaged
+from bitflip.backends.storage import Storage
 from bitflip.errors import BitflipError
 from bitflip.faults.flips import FlipList
 from bitflip.faults.lists import read_flips
@@ -28,22 +28,15 @@ def corrupt(
     """Write a copy of a model file in which just these bits are flipped, and return its path.
 
     Args:
-        model: A `.tflite` or `.onnx` file. It is never written.
+        model: A `.tflite`, `.onnx` or `.gguf` file. It is never written.
         flips: Addresses `(tensor, index, bit)`, or a table or CSV file of them. A bit that is named
             twice flips back.
         out: A new file, or an earlier copy with a few flips. The external data of an ONNX model is
             copied beside it.
     """
     backend, out = open_model(model), Path(out)
-    if (file := backend.deployed) is None:
-        raise BitflipError(
-            f"{backend.name} is no .tflite or .onnx file, so its bits have no fixed place. Flip "
-            "them with bf.inject, and save the model inside that block."
-        )
     listed = read_flips(Path(flips)) if isinstance(flips, str | os.PathLike) else flips
-    damage = Storage(file).damage(listed)
-    with damaged(damage):
-        copies = file.copies([part.tensor.weight for part in damage], out)
+    copies = backend.corrupted(Storage(backend).damage(listed), out)
     for path, (original, content) in copies.items():
         if path.exists() and path.samefile(original):
             raise BitflipError(

@@ -18,6 +18,7 @@ from bitflip.spelling import option, option_name
 from bitflip.tasks.anomaly import Anomaly
 from bitflip.tasks.base import Task
 from bitflip.tasks.labels import as_numbers
+from bitflip.tasks.language.model import is_gguf
 from bitflip.tasks.readers.base import ReadOptions
 from bitflip.tasks.readers.files import open_data
 from bitflip.tasks.readers.folders import holds_images
@@ -49,8 +50,10 @@ def open_model_and_task(
             f"Leave it out, or give {option('task')}."
         )
     if task and task in language.OPTIONS:
+        # A file is at hand, and says best what is wrong with it. Others may have to be fetched.
+        at_hand = open_model(model, weights=weights) if is_gguf(model) else None
         built = language.language_task(task, model, data, batch_size, options)
-        return open_model(model, weights=weights, progress=progress), built
+        return at_hand or open_model(model, weights=weights, progress=progress), built
     if data not in zoo.DATASETS and not path.exists():
         raise BitflipError(
             f"{data!r} is neither a file nor a data set of the zoo ({', '.join(zoo.DATASETS)}). "

@@ -11,22 +11,31 @@ from bitflip.decoding import decoded, start_of
 from bitflip.errors import BitflipError
 from bitflip.files import read_bytes
 from bitflip.tasks.base import Task
+from bitflip.tasks.language.lm_eval import LMEval
+from bitflip.tasks.language.model import is_gguf
 from bitflip.tasks.language.perplexity import Perplexity
 
-HUMANEVAL = "humaneval"
+HUMANEVAL, LM_EVAL = "humaneval", "lm-eval"
 OPTIONS = {
     "perplexity": ("tokens", "window"),
     HUMANEVAL: ("problems", "chat", "max_new_tokens", "sandbox"),
+    LM_EVAL: ("limit", "include_path"),
 }
 
 
 def language_task_for(model: str, data: str) -> str | None:
     name = Path(data).name.lower()
+    if data.startswith(f"{LM_EVAL}:"):
+        return LM_EVAL
     if name == HUMANEVAL or (
         name.endswith((".jsonl", ".jsonl.gz")) and _holds_problems(Path(data))
     ):
         return HUMANEVAL
-    return "perplexity" if name.endswith((".txt", ".md")) and is_hugging_face(model) else None
+    return "perplexity" if name.endswith((".txt", ".md")) and _brings_a_tokenizer(model) else None
+
+
+def _brings_a_tokenizer(model: str) -> bool:
+    return is_hugging_face(model) or is_gguf(model)
 
 
 def _holds_problems(path: Path) -> bool:
@@ -38,12 +47,15 @@ def language_task(
     task: str, model: str, data: str, batch_size: int | None, options: Mapping[str, Any]
 ) -> Task:
     """It needs only the tokenizer, so a mistake shows before the model is fetched."""
-    if not is_hugging_face(model):
+    if not _brings_a_tokenizer(model):
         raise BitflipError(
-            f"The {task} task needs a tokenizer, and {model} brings none. Give hf:org/name or a "
-            "Hugging Face folder, or build the task in Python."
+            f"The {task} task needs a tokenizer, and {model} brings none. Give hf:org/name, a "
+            "Hugging Face folder or a .gguf file, or build the task in Python."
         )
     options = dict(options) | ({} if batch_size is None else {"batch_size": batch_size})
+    if task == LM_EVAL:
+        name, _, metric = data.removeprefix(f"{LM_EVAL}:").partition(",")
+        return LMEval(model, name, metric=metric or None, **options)
     if task == HUMANEVAL:
         is_named = data.lower() == HUMANEVAL and not Path(data).exists()
         return HumanEval(model, data=None if is_named else data, **options)

@@ -11,6 +11,7 @@ from typing import Any, Literal, cast
 from pydantic import ValidationError
 
 from bitflip import zoo
+from bitflip.api.language import language_task
 from bitflip.api.models import ModelSource, open_model
 from bitflip.api.options import File
 from bitflip.api.preprocessing import Preprocessor
@@ -21,6 +22,7 @@ from bitflip.files import explaining_os_errors
 from bitflip.spelling import option, option_name
 from bitflip.tasks.classification import Classification, Metric
 from bitflip.tasks.detection.decoders import decoder_named
+from bitflip.tasks.language.model import is_gguf
 from bitflip.tasks.preparation import Preparation
 from bitflip.tasks.readers.base import LazyImages, ReadOptions
 from bitflip.tasks.readers.files import open_data, read_lines
@@ -33,7 +35,8 @@ def load_task(
     data: File,
     model: ModelSource | None = None,
     *,
-    task: Literal["classification", "regression", "segmentation", "detection"] | None = None,
+    task: Literal["classification", "regression", "segmentation", "detection", "perplexity"]
+    | None = None,
     labels: File | None = None,
     label_column: str | None = None,
     columns: Sequence[str] | None = None,
@@ -52,17 +55,19 @@ def load_task(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     output: Callable[[Any], Any] | None = None,
+    tokens: int | None = None,
+    window: int | None = None,
 ) -> Any:
     """Read arrays, images, a table or texts, and prepare them for a model.
 
     An option that is left out comes from the model, if it knows, and else from the data.
 
     Args:
-        data: Anything that `--data` takes for the four tasks below.
+        data: Anything that `--data` takes for the tasks below.
         model: The model that will be studied. Without one, the data is read for `train`, and
             labels with gaps are renumbered, with a warning.
-        task: Whether to make a `Classification`, `Regression`, `Segmentation` or `Detection`. By
-            default, the other options and the data tell.
+        task: Whether to make a `Classification`, `Regression`, `Segmentation`, `Detection` or
+            `Perplexity`. By default, the other options, the model and the data tell.
         labels: A file or a folder with the labels, if they do not come with the inputs.
         label_column: The column or array of the labels. Several targets have commas between them.
         columns: The columns or arrays of the inputs, in the model's order.
@@ -82,7 +87,13 @@ def load_task(
         mean: Subtracted from each channel of an image, or from each column of a table.
         std: Divides each channel or column, after that.
         output: As for the task.
+        tokens: As for `Perplexity`.
+        window: As for `Perplexity`.
     """
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+    text = {key: n for key, n in {"tokens": tokens, "window": window}.items() if n is not None}
+    if task == "perplexity" or text or (task is None and is_gguf(name)):
+        return language_task("perplexity", name, os.fspath(data), None, text)
     own: dict[str, Any] = {"atol": atol, "ignore": ignore, "decoder": decoder}
     own |= {"min_score": min_score, "metric": None if metric == "accuracy" else metric}
     own = {name: value for name, value in own.items() if value is not None}

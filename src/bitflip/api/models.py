@@ -19,6 +19,7 @@ from bitflip.backends.base import Backend
 from bitflip.backends.checkpoints import load_weights, read_checkpoint
 from bitflip.backends.devices import Device, checked_device
 from bitflip.backends.exported import ExportedBackend
+from bitflip.backends.gguf.backend import GGUFBackend
 from bitflip.backends.huggingface import HuggingFaceBackend, is_hugging_face
 from bitflip.backends.onnx import OnnxBackend
 from bitflip.backends.pytorch import TorchBackend
@@ -34,6 +35,7 @@ FILE_BACKENDS: dict[str, Callable[[str], Backend]] = {
     ".tflite": TFLiteBackend,
     ".onnx": OnnxBackend,
     ".pt2": ExportedBackend,
+    ".gguf": GGUFBackend,
 }
 
 ModelSource = nn.Module | str | os.PathLike[str] | Backend
@@ -138,8 +140,8 @@ def _from_factory(name: str) -> nn.Module:
     if not place or not attribute.isidentifier():
         raise BitflipError(
             f"Cannot tell which model {name!r} is. Give one of the zoo ({', '.join(zoo.MODELS)}), "
-            "hf:org/name, a Hugging Face folder, a .pt2, TorchScript, .tflite or .onnx file, a "
-            "file that `bitflip train` wrote, or file.py:factory."
+            "hf:org/name, a Hugging Face folder, a .pt2, TorchScript, .tflite, .onnx or .gguf "
+            "file, a file that `bitflip train` wrote, or file.py:factory."
         )
     module = _import(place)
     if not hasattr(module, attribute):

@@ -5,19 +5,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from bitflip.backends.left_out import LeftOut
 from bitflip.backends.roles import Role
+from bitflip.backends.stored import NativeTensor, StoredTensor
 from bitflip.backends.weight import Weight
 from bitflip.errors import BitflipError
 from bitflip.spelling import option
 
 if TYPE_CHECKING:
     from bitflip.backends.deployed import DeployedBackend
+    from bitflip.backends.storage import Damage
+
+
+class Copy(NamedTuple):
+    original: Path
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -104,6 +112,17 @@ class Backend(ABC):
     @abstractmethod
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """The output for one batch. The inputs stay as they are."""
+
+    def parts_of(self, weight: Weight) -> list[StoredTensor]:
+        """The words in which the model itself stores a weight."""
+        return [NativeTensor(weight)]
+
+    def corrupted(self, damage: Sequence["Damage"], out: Path) -> dict[Path, Copy]:
+        """The files that make up the model with this damage, if its own is to be `out`."""
+        raise BitflipError(
+            f"{self.name} is no .tflite, .onnx or .gguf file, so its bits have no fixed place. "
+            "Flip them with bf.inject, and save the model inside that block."
+        )
 
     def roles(self) -> Mapping[Weight, Role]:
         """What each of the `weights` is for."""

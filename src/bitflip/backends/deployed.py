@@ -6,26 +6,22 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
-from bitflip.backends.base import Backend, InputSpec
+from bitflip.backends.base import Backend, Copy, InputSpec
 from bitflip.backends.left_out import LeftOut
 from bitflip.backends.ports import Port, in_order, named_outputs
 from bitflip.backends.roles import Role
 from bitflip.backends.runtimes.process import Crashed, RuntimeProcess
 from bitflip.backends.runtimes.session import Arrays
+from bitflip.backends.storage import Damage, damaged
 from bitflip.backends.twin.module import Twin
 from bitflip.backends.weight import Weight
 from bitflip.errors import BitflipError
 from bitflip.files import sha256_of
 from bitflip.formats.packed import Packed
-
-
-class Copy(NamedTuple):
-    original: Path
-    content: bytes
 
 
 class DeployedBackend(Backend):
@@ -67,6 +63,10 @@ class DeployedBackend(Backend):
     def for_runtime(self) -> tuple[Any, ...]:
         """The arguments with which the runtime's session loads the model."""
         return (self.serialised(),)
+
+    def corrupted(self, damage: Sequence[Damage], out: Path) -> dict[Path, Copy]:
+        with damaged(damage):
+            return self.copies([part.tensor.weight for part in damage], out)
 
     def copies(self, flipped: Sequence[Weight], out: Path) -> dict[Path, Copy]:
         """The files that make up the model as it is now, if its own is to be `out`."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bitflip.backends.deployed import Copy, DeployedBackend, content_of, unreadable, weight_from
+from bitflip.backends.base import Copy
+from bitflip.backends.deployed import DeployedBackend, content_of, unreadable, weight_from
 from bitflip.backends.left_out import LeftOut
 from bitflip.backends.onnx_constants import DTYPES, Constant, constants_in, tensors_in
 from bitflip.backends.ports import Port

@@ -28,10 +28,13 @@ class TorchBackend(Backend):
     model: nn.Module
     is_defined_by_a_file = False
 
-    def __init__(self, model: nn.Module, name: str | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, name: str | None = None, weights: list[Weight] | None = None
+    ) -> None:
+        """`weights` are for a model whose file has its own names."""
         self.model = self.module = model
         self.name = name or type(model).__name__
-        self.weights, self.unreachable = weights_of(model)
+        self.weights, self.unreachable = (weights, {}) if weights else weights_of(model)
         self.left_out = left_out_of(model, self.weights, self.unreachable)
         self.device = self.weights[0].tensor.device if self.weights else torch.device("cpu")
         self._input_dtype: torch.dtype | None = None

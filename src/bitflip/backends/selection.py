@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 from bitflip.backends.base import Backend
 from bitflip.backends.roles import ROLES, Role
 from bitflip.errors import BitflipError
+from bitflip.formats.base import QPARAM_NAMES
 from bitflip.spelling import option, option_name
 from bitflip.text import listed, nearest
 
@@ -35,7 +36,8 @@ def glob_list(globs: Globs | None, name: str) -> list[str] | None:
 
 
 def without_qparam(name: str) -> str:
-    return name.removesuffix(":scale").removesuffix(":zero_point")
+    owner, colon, last = name.rpartition(":")
+    return owner if colon and last in QPARAM_NAMES else name
 
 
 def select(

@@ -30,7 +30,7 @@ from bitflip.faults.base import Draw
 from bitflip.faults.drawn import DrawnFlips
 from bitflip.faults.flips import FlipList, Flips, Index
 from bitflip.formats import format_named
-from bitflip.formats.base import Format
+from bitflip.formats.base import OFFSETS, Format
 from bitflip.formats.layout import Words
 from bitflip.formats.plain import Plain
 from bitflip.spelling import option
@@ -95,7 +95,7 @@ class Storage:
     def role_of(self, tensor: StoredTensor) -> Role:
         if tensor.name == tensor.weight.name:
             return self._roles[tensor.weight]
-        return "zero_point" if tensor.name.endswith(":zero_point") else "scale"
+        return "zero_point" if tensor.name.rpartition(":")[2] in OFFSETS else "scale"
 
     def chosen(self) -> list[StoredTensor]:
         """The tensors that the options choose, in the model's order. There may be none."""
@@ -201,8 +201,11 @@ class Storage:
         return self.backend.roles()
 
     def _parts(self, weight: Weight) -> list[StoredTensor]:
-        encoding = self._encodings.get(weight)
-        return encoding.parts() if encoding else [self._halves.get(weight) or NativeTensor(weight)]
+        if encoding := self._encodings.get(weight):
+            return encoding.parts()
+        if half := self._halves.get(weight):
+            return [half]
+        return [NativeTensor(weight)] if weight in self.encoded else self.backend.parts_of(weight)
 
     def _choose_holders(self) -> None:
         encoded = set(self.encoded)

@@ -64,17 +64,13 @@ class NativeTensor(StoredTensor):
 class Encoding:
     """The words of one weight in a format. The weight holds their decoded values."""
 
-    def __init__(self, weight: Weight, format: Format) -> None:
-        values = weight.tensor.detach().cpu()
-        if format.qparams and not torch.isfinite(values.float()).all():
-            raise BitflipError(
-                f"{weight.name} holds NaN or infinity, which {format.name} cannot store. "
-                f"Leave it out with {option('encode')}, or choose a float format."
-            )
+    def __init__(
+        self, weight: Weight, format: Format, words: dict[str, Words] | None = None
+    ) -> None:
+        """Without `words`, it encodes what the weight holds."""
         self.weight = weight
         self.format = format
-        self.words = format.encode(values)
-        self.group_size = format.group_size(weight.shape)
+        self.words = words or _encoded(weight, format)
 
     def parts(self) -> list[StoredTensor]:
         return [_Codes(self), *(_Qparam(self, qparam) for qparam in self.format.qparams)]
@@ -83,17 +79,27 @@ class Encoding:
         """The values of `codes` at those places, in the dtype that the model computes with."""
         words = {CODES: codes}
         for qparam in self.format.qparams:
-            shared = self.words[qparam]
+            shared, group = self.words[qparam], self.format.values_under(qparam, self.weight.shape)
             if len(shared) == 1:
                 words[qparam] = shared
             elif isinstance(where, slice):
-                words[qparam] = shared.repeat(self.group_size)[: self.weight.size][where]
+                words[qparam] = shared.repeat(group)[: self.weight.size][where]
             else:
-                words[qparam] = shared[where // self.group_size]
+                words[qparam] = shared[where // group]
         return cast(self.format.decode(words), self.weight.tensor.dtype)
 
     def publish(self, where: Where = EVERYWHERE) -> None:
         self.weight.write(where, to_words(self.decode(where, self.words[CODES][where])))
+
+
+def _encoded(weight: Weight, format: Format) -> dict[str, Words]:
+    values = weight.tensor.detach().cpu()
+    if format.qparams and not torch.isfinite(values.float()).all():
+        raise BitflipError(
+            f"{weight.name} holds NaN or infinity, which {format.name} cannot store. "
+            f"Leave it out with {option('encode')}, or choose a float format."
+        )
+    return format.encode(values)
 
 
 class _Codes(StoredTensor):
@@ -119,6 +125,7 @@ class _Qparam(StoredTensor):
         format = encoding.format.qparams[qparam]
         super().__init__(f"{weight.name}:{qparam}", weight, format, len(self._words))
         self.qparam_of = weight.name
+        self._group = encoding.format.values_under(qparam, weight.shape)
         self._encoding = encoding
 
     def read(self, where: Where = EVERYWHERE) -> Words:
@@ -129,6 +136,5 @@ class _Qparam(StoredTensor):
         if isinstance(where, slice) or self.size == 1:
             self._encoding.publish()
         else:
-            group = self._encoding.group_size
-            governed = (where[:, None] * group + np.arange(group)).reshape(-1)
+            governed = (where[:, None] * self._group + np.arange(self._group)).reshape(-1)
             self._encoding.publish(governed[governed < self.weight.size])

@@ -19,11 +19,11 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A zoo name, hf:org/name or its folder, a .tflite or .onnx file, or file.py:factory.",
+        help="A zoo name, hf:org/name, a folder, a .tflite, .onnx or .gguf, or file.py:factory.",
     ),
 ]
 Data = Annotated[
-    str, Option(help="Arrays, images, a table, texts, a data set of the zoo, or humaneval.")
+    str, Option(help="Arrays, images, a table, texts, a zoo data set, humaneval or lm-eval:NAME.")
 ]
 Metric = Annotated[
     Literal["accuracy", "balanced-accuracy", "worst-class-recall", "agreement"] | None,

@@ -10,7 +10,7 @@ from bitflip.text import printable
 
 
 def corrupt(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A .tflite or .onnx file.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A .tflite, .onnx or .gguf file.")],
     out: Annotated[Path, Option(help="The copy to write.")],
     flips: Annotated[
         Path | None, Option(help="A CSV file of the flips: tensor, index, bit.")

@@ -1,6 +1,7 @@
 """The flags that say which model is studied, and on what."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 TaskName = Literal[
     "classification", "regression", "segmentation", "detection",
-    "anomaly", "anomaly-accuracy", "perplexity", "humaneval",
+    "anomaly", "anomaly-accuracy", "perplexity", "humaneval", "lm-eval",
 ]  # fmt: skip
 MetricName = Literal[
     "accuracy", "balanced-accuracy", "worst-class-recall", "agreement",
@@ -73,6 +74,10 @@ class Subject(Classifier):
     ] = None
     chat: Annotated[bool, Option(help="HumanEval: ask through the chat template.")] = False
     max_new_tokens: Annotated[int | None, Option(help="HumanEval: the longest answer.")] = None
+    limit: Annotated[int | None, Option(help="lm-eval: so many documents of each task.")] = None
+    include_path: Annotated[
+        Path | None, Option(help="lm-eval: a folder with task files of your own.")
+    ] = None
     sandbox: common.Sandbox = True
 
     def scoring(self) -> dict[str, Any]:
@@ -88,6 +93,8 @@ class Subject(Classifier):
             "problems": problems[0] if problems and is_how_many else problems,
             "chat": self.chat or None,
             "max_new_tokens": self.max_new_tokens,
+            "limit": self.limit,
+            "include_path": self.include_path,
             "sandbox": None if self.sandbox else False,
         }
         return super().open(

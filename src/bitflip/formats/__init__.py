@@ -6,6 +6,7 @@ from bitflip.errors import BitflipError
 from bitflip.formats.base import Format
 from bitflip.formats.binary import Binary
 from bitflip.formats.gguf import Q4, Q8
+from bitflip.formats.gguf_blocks import BLOCK_TYPES
 from bitflip.formats.integer import Affine, Symmetric
 from bitflip.formats.mxfp4 import MXFP4
 from bitflip.formats.nf4 import NF4
@@ -33,6 +34,8 @@ FORMATS: dict[str, Format] = {
         Q4(),
     )
 }
+EVERY_FORMAT = {own.format.name: own.format for own in BLOCK_TYPES.values()} | FORMATS
+"""Also those that only a file can bring."""
 
 
 def format_named(name: str | torch.dtype) -> Format:

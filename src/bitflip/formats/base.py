@@ -12,6 +12,9 @@ from bitflip.formats.layout import Layout, Words
 CODES = "codes"
 SCALE = "scale"
 ZERO_POINT = "zero_point"
+MIN, SUBSCALE, SUBMIN = "min", "subscale", "submin"
+OFFSETS = (ZERO_POINT, MIN, SUBMIN)
+QPARAM_NAMES = (SCALE, SUBSCALE, *OFFSETS)
 
 
 class Format(ABC):
@@ -27,9 +30,15 @@ class Format(ABC):
     """The size of a group. Without one, the whole tensor is a group."""
     qparams: Mapping[str, "Format"] = {}
     """The formats of the qparams, by name."""
+    subgroups: Mapping[str, int] = {}
+    """For a qparam that serves only a part of a group: the size of that part."""
 
     def group_size(self, shape: tuple[int, ...]) -> int:
         return self.block or math.prod(shape)
+
+    def values_under(self, qparam: str, shape: tuple[int, ...]) -> int:
+        """How many consecutive values share one word of it."""
+        return self.subgroups.get(qparam) or self.group_size(shape)
 
     def grouped(self, values: torch.Tensor) -> torch.Tensor:
         """The values in float32, with a row for each group. Zeros fill up the last."""

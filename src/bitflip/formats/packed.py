@@ -38,3 +38,4 @@ class Packed(Format):
 
 
 INT4, UINT4, INT2, UINT2 = PACKED = [Packed(n, signed=s) for n in (4, 2) for s in (True, False)]
+UINT6 = Packed(6, signed=False)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bitflip.formats import FORMATS
+from bitflip.formats import EVERY_FORMAT, FORMATS
 from bitflip.formats.base import CODES, Format
 from bitflip.formats.packed import PACKED
 from bitflip.formats.plain import LAYOUTS, Plain
@@ -120,12 +120,12 @@ def _decode(stored: WordFormat, words: list[int]) -> list[float]:
 
 def _format_of(stored: WordFormat) -> Format:
     """With a scale, "int8" is the quantized format. Without one, it is a whole number."""
-    return (FORMATS if stored.sides else _formats_without_qparams())[stored.name]
+    return (EVERY_FORMAT if stored.sides else _formats_without_qparams())[stored.name]
 
 
 @cache
 def _formats_without_qparams() -> dict[str, Format]:
-    sides = [side for format in FORMATS.values() for side in format.qparams.values()]
+    sides = [side for format in EVERY_FORMAT.values() for side in format.qparams.values()]
     unscaled = [format for format in FORMATS.values() if not format.qparams]
     return {format.name: format for format in (*PACKED, *sides, *unscaled, *map(Plain, LAYOUTS))}
 

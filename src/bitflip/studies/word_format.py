@@ -22,7 +22,7 @@ class WordFormat(Part):
         tensor = storage[name]
         sides = {}
         for side in tensor.format.qparams:
-            group = np.array([index // tensor.format.group_size(tensor.weight.shape)])
+            group = np.array([index // tensor.format.values_under(side, tensor.weight.shape)])
             sides[side] = int(storage[f"{tensor.name}:{side}"].read(group)[0])
         is_encoded = tensor.weight in storage.encoded and not tensor.is_qparam
         dtype = str(tensor.weight.tensor.dtype).removeprefix("torch.") if is_encoded else None

@@ -1,13 +1,10 @@
 """Capturing a model with `torch.export`, and checking that its inputs do not mix."""
 
-import io
-import logging
 import operator
 import re
 import threading
-import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +17,7 @@ from bitflip.engine.graph.graph import Graph, aten, example, is_size, kind, vary
 from bitflip.engine.graph.rewrites import simplify
 from bitflip.engine.outcomes import NoShortcut
 from bitflip.errors import brief
+from bitflip.progress import silenced
 from bitflip.tasks.base import BatchedTask
 from bitflip.torch_internals import CASTS, is_assertion
 
@@ -51,7 +49,8 @@ def capture(backend: Backend, model: nn.Module, task: BatchedTask) -> Graph:
     rows = torch.arange(EXAMPLE_ROWS) % len(task)
     tensors = [backend.admit(tensor) for tensor in task.inputs[rows].tensors]
     try:
-        with _ONE_AT_A_TIME, keeping_random_state(), _quietly(), _refusing_padding(model):
+        # A failed export prints pages of advice, and here it only means a slower path.
+        with _ONE_AT_A_TIME, keeping_random_state(), silenced(), _refusing_padding(model):
             shapes = ([{0: torch.export.Dim.DYNAMIC} for _ in tensors],)
             program = torch.export.export(module, (tensors,), dynamic_shapes=shapes, strict=False)
             _check_that_no_flip_can_raise(program)  # The next step drops some assertions.
@@ -68,18 +67,6 @@ def capture(backend: Backend, model: nn.Module, task: BatchedTask) -> Graph:
     graph = _graph_of(program, module)
     _check_that_inputs_stay_apart(graph)
     return graph
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A failed export prints pages of advice, and here it only means a slower path."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 @contextmanager

@@ -24,12 +24,8 @@ Steps = tuple[int, int, int, int]
 
 def packed_filters(weight: torch.Tensor) -> Floats:
     """From `[outputs, inputs, *taps]` to `[outputs / LANES, *taps, inputs, LANES]`."""
-    return (
-        weight.unflatten(0, (-1, LANES))
-        .permute(0, 3, 4, 2, 1)
-        .clone(memory_format=torch.contiguous_format)
-        .numpy()
-    )
+    packed: torch.Tensor = weight.unflatten(0, (-1, LANES)).permute(0, 3, 4, 2, 1)
+    return packed.numpy().copy()
 
 
 @inlined  # type: ignore[untyped-decorator]

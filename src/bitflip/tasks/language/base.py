@@ -1,5 +1,6 @@
 """What the tasks for language models share."""
 
+import hashlib
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ class LanguageTask(Task):
         """The score of a model in evaluation mode, as it is at this moment."""
         with torch.no_grad():
             return self.evaluate(_Bare(model), self.batch_size).score
+
+
+def digest_of(answer: str) -> int:
+    """A number that stands for a text in the records."""
+    return int.from_bytes(hashlib.sha256(answer.encode()).digest()[:7])
 
 
 class _Bare:

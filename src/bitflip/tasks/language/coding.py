@@ -19,7 +19,7 @@ from bitflip.progress import progress_bar
 from bitflip.tasks.base import Evaluation, Example, Runnable, Units
 from bitflip.tasks.criterion import Criterion
 from bitflip.tasks.language import stopping
-from bitflip.tasks.language.base import LanguageTask
+from bitflip.tasks.language.base import LanguageTask, digest_of
 from bitflip.tasks.language.generation import Generated, generate, would_repeat
 from bitflip.tasks.language.model import LanguageModel
 from bitflip.tasks.language.problems import Problem
@@ -238,9 +238,8 @@ class Coding(LanguageTask):
 
 
 def _records_of(attempts: Sequence[Attempt]) -> Records:
-    digests = (hashlib.sha256(attempt.text.encode()).digest() for attempt in attempts)
     return {
-        "answer": torch.tensor([int.from_bytes(digest[:7]) for digest in digests]),
+        "answer": torch.tensor([digest_of(attempt.text) for attempt in attempts]),
         "score": torch.tensor([attempt.passed for attempt in attempts]),
         "finite": torch.tensor([attempt.generated.is_finite for attempt in attempts]),
     }

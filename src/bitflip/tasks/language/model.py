@@ -3,6 +3,8 @@
 import copy
 import inspect
 import os
+import tempfile
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,11 +15,17 @@ from bitflip.tasks.logits import logits_in
 from bitflip.torch_internals import uncompiled
 
 
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
 def tokenizer_from(source: Any) -> Any:
-    """A Hugging Face tokenizer as it is, or by the name or folder of its model."""
+    """A Hugging Face tokenizer as it is, or by the name, folder or GGUF file of its model."""
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source).removeprefix("hf:")
         library = import_extra("transformers", "hf")
+        if is_gguf(name):
+            return _tokenizer_in(Path(name), library)
         try:
             return library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:
@@ -31,6 +39,19 @@ def tokenizer_from(source: Any) -> Any:
             "name of its model."
         )
     return source
+
+
+def _tokenizer_in(file: Path, library: Any) -> Any:
+    try:
+        # In a folder of its own, or the library would also read the tokenizer files beside it.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, file.name).symlink_to(file.resolve(strict=True))
+            return library.TokenizersBackend.from_pretrained(folder, gguf_file=file.name)
+    except Exception as error:
+        raise BitflipError(
+            f"Cannot read a tokenizer from {file} ({brief(error)}). Check the path, and that it "
+            "is a whole GGUF file of a language model."
+        ) from error
 
 
 class LanguageModel:

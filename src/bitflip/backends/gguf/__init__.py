@@ -1,0 +1,1 @@
+"""Language models in the files of llama.cpp."""
