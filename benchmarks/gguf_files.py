@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bitflip as bf
 from bitflip.api.models import open_model
+from bitflip.tasks.language.model import tokenizer_from
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from gguf_writer import write_gguf
@@ -41,6 +42,13 @@ def their_perplexity(path, text):
     command = ["llama-perplexity", "-m", path, "-f", text, *map(str, options)]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return float(re.search(r"\[2\]([^,]+),", printed)[1])
+
+
+@torch.inference_mode()
+def ours_as_theirs(model, tokens):
+    windows = torch.tensor(tokens[: 2 * WINDOW]).view(2, -1)
+    scored = windows.masked_fill(torch.arange(WINDOW) <= WINDOW // 2, -100)
+    return float(model(windows, labels=scored).loss.exp())
 
 
 def high_flips(backend, count):
@@ -71,7 +79,8 @@ if __name__ == "__main__":
         task = bf.load_task(text, path, tokens=2 * WINDOW, window=WINDOW)
         run = bf.scan(backend, task, flips=list(high_flips(backend, 6 * EACH)))
         rows, clean, agreed = run.table.to_pylist(), their_perplexity(path, text), 0
-        print(f"Clean: {run.summary.clean_score:.2f}, and {clean:.2f} by llama.cpp.")
+        ours = ours_as_theirs(backend.module, tokenizer_from(path).encode(text.read_text()))
+        print(f"Clean, on the tokens that llama.cpp scores: {ours:.2f}, and {clean:.2f} by it.")
         for critical in True, False:
             for row in [row for row in rows if row["critical"] == critical][:EACH]:
                 flip = row["tensor"], row["index"], row["bit"]

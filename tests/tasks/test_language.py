@@ -164,6 +164,32 @@ def test_the_experiment_reports_both_tapes(coder, shared, tmp_path, monkeypatch)
     shutil.rmtree(tmp_path / "shielded")
     assert bf.verify(tmp_path) == ["shielded/manifest.json is missing."]
 
+    # As the first release left its folders: with fewer settings, and other problems than today's.
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    del plan["protocol"]["only_solved"], plan["protocol"]["formats"]
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    today = Protocol(str(coder), only_solved=True, formats=("q8_0",))
+    monkeypatch.setattr(experiment, "protocol_for", lambda model, full: today)
+    with pytest.warns(bf.BitflipWarning, match="solves 2 of 2"):
+        again = experiment.run(data=shared / "data", out=tmp_path, progress=False)
+    assert (again.protocol, again.shielded.fates) == (protocol, result.shielded.fates)
+    assert bf.verify(tmp_path) == []
+
+
+@pytest.mark.filterwarnings("ignore:The clean model solves")
+def test_the_experiment_finds_its_problems_and_plays_quantized_tapes(
+    coder, shared, problems, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("bitflip.api.humaneval.official_problems", lambda *_: problems[22:30])
+    sizes = {"seeds": 1, "length": 50, "only_solved": True, "formats": ("q8_0",)}
+    protocol = Protocol(str(coder), None, False, LIMIT, **sizes)
+    monkeypatch.setattr(experiment, "protocol_for", lambda model, full: protocol)
+    result = experiment.run(out=tmp_path, progress=False)
+    assert result.protocol.problems == (23 - 22, 27 - 22, 28 - 22)
+    assert bf.load(tmp_path / "q8_0").summary.format == "q8_0"
+    assert "in Q8_0" in result.headline()
+    assert bf.verify(tmp_path) == []
+
 
 def test_no_beginning_of_real_code_is_given_up_on(problems):
     programs = [p.prompt + p.canonical_solution for p in problems[::4]]

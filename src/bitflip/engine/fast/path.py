@@ -42,11 +42,11 @@ class FastPath(Estimator):
         super().__init__(exact.baseline, exact.reason)
         self.name = exact.name
         self.gauge = gauge
-        self.least_lost, self.follow_up_cost = gauge.least_lost, gauge.follow_up_cost
+        inputs = runner.inputs_per_lone_pair
+        self.least_lost, self.follow_up_cost = gauge.least_lost, gauge.follow_up_cost / inputs
         self._seconds_per_input = runner.seconds_per_pair * gauge.rows_per_input
-        self.seconds_per_pair = self._seconds_per_input + runner.seconds_per_call
-        before_it = (runner.inputs_per_lone_pair - 1) * self._seconds_per_input
-        self.seconds_per_draw = self.seconds_per_pair + before_it
+        self.seconds_per_draw = inputs * self._seconds_per_input + runner.seconds_per_call
+        self.seconds_per_pair = self.seconds_per_draw / inputs
         self._exact = exact
         self.runner = runner
         self._sensitivity = sensitivity

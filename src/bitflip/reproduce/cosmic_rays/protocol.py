@@ -5,25 +5,41 @@ from dataclasses import dataclass, replace
 import torch
 
 PUBLISHED_MODEL = "hf:Qwen/Qwen2.5-Coder-3B-Instruct"
+QUANTIZED = ("q8_0", "q4_0")
 GPU_MEMORY_NEEDED = 24 * 2**30
 """For its own bfloat16 weights, the float32 that holds their float16 form, and a batch."""
 
 
 @dataclass(frozen=True)
 class Protocol:
+    """The defaults are what a stored plan means where it is silent.
+
+    Attributes:
+        only_solved: Whether `problems` are all that the model solves. They are found as it begins.
+        formats: In which the tapes are played again, with their scales exposed.
+    """
+
     model: str = PUBLISHED_MODEL
     problems: tuple[int, ...] | None = None
     chat: bool = True
     max_new_tokens: int = 512
     seeds: int = 7
     length: int = 500_000
+    only_solved: bool = False
+    formats: tuple[str, ...] = ()
+
+    @property
+    def is_full(self) -> bool:
+        return self.problems is None and not self.only_solved
 
     def differences(self) -> list[str]:
         """How it differs from the published experiment."""
         found = []
         if self.model != PUBLISHED_MODEL:
             found.append(f"The model is {self.model}, and not Qwen2.5-Coder-3B.")
-        if self.problems is not None:
+        if self.only_solved:
+            found.append(f"It is scored on the {len(self.problems or ())} problems that it solves.")
+        elif self.problems is not None:
             found.append(
                 f"It is scored on {len(self.problems)} short problems, chosen from those that "
                 "SmolLM2-135M-Instruct solves, and not on all 164."
@@ -38,11 +54,13 @@ class Protocol:
         ]
 
 
-SMALL = Protocol(
+PUBLISHED = Protocol(formats=QUANTIZED)
+SMALL = replace(
+    PUBLISHED,
     model="hf:HuggingFaceTB/SmolLM2-135M-Instruct",
-    problems=(13, 22, 23, 27, 28, 29, 34, 35, 45, 48, 53, 60),
     chat=False,
-    max_new_tokens=48,
+    max_new_tokens=128,
+    only_solved=True,
 )
 
 
@@ -51,9 +69,8 @@ def has_enough_gpu_memory() -> bool:
 
 
 def protocol_for(model: str | None, *, full: bool) -> Protocol:
-    """A model that is named gets every problem, since the short list was chosen for another."""
     if model is None:
-        return Protocol() if full or has_enough_gpu_memory() else SMALL
+        return PUBLISHED if full or has_enough_gpu_memory() else SMALL
     if model == SMALL.model:
-        return replace(SMALL, problems=None, max_new_tokens=128) if full else SMALL
-    return Protocol(model=model)
+        return replace(SMALL, only_solved=not full)
+    return replace(PUBLISHED, model=model)

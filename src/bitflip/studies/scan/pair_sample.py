@@ -57,7 +57,8 @@ class PairSample:
             stand_for = flips[:, 0] * cells.weights
             wanted = PAIRS_OF_OTHERS * stand_for / max(stand_for.sum(), 1)
             wanted = np.minimum(wanted, flips[:, 0] * inputs)
-            pairs[:, 0] = np.ceil(wanted * _affordable(seconds / 4, wanted * cost))
+            wanted *= _affordable(seconds / 4, wanted * cost)
+            pairs[:, 0] = np.ceil(wanted) if np.ceil(wanted) @ cost < seconds else wanted
         with_follow_ups = flips[:, 1] + follow_up * cells.where(IS_CLEARED & IS_SAMPLED)
         pairs[:, 1] = flips[:, 1] * rates * _affordable(seconds, rates * with_follow_ups * cost)
         return cls(cells, flips, pairs)
