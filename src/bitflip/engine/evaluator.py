@@ -117,9 +117,11 @@ class Evaluator:
             return str(reason)
         return sampler or "the model fails on a sample of the inputs"
 
-    def evaluate_as_it_is(self, *, until_settled: bool = False) -> Evaluation:
+    def evaluate_as_it_is(
+        self, *, until_settled: bool = False, estimate: Evaluation | None = None
+    ) -> Evaluation:
         """With flips that the caller has put into the model, and so by the plain loop."""
-        return run_task(self.baseline, until_settled=until_settled)
+        return run_task(self.baseline, until_settled=until_settled, estimate=estimate)
 
     def path_for(self, tensor: StoredTensor, *, exact: bool) -> Path:
         """For the flips of a tensor, each alone."""

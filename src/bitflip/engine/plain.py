@@ -55,10 +55,13 @@ def unless_it_crashes(backend: Backend, work: Callable[[], T]) -> T | None:
         return None
 
 
-def run_task(baseline: Baseline, *, until_settled: bool = False) -> Evaluation:
+def run_task(
+    baseline: Baseline, *, until_settled: bool = False, estimate: Evaluation | None = None
+) -> Evaluation:
     """On the model as it is at this moment: whole, or until its verdict is clear."""
     task, backend, size = baseline.task, baseline.backend, baseline.settings.batch_size
     whole = partial(task.evaluate, backend, size)
+    whole = partial(task.completed, backend, size, estimate) if estimate else whole
     work = partial(task.verdict, backend, size, baseline.criterion) if until_settled else whole
     return unless_it_crashes(backend, work) or CRASHED
 

@@ -172,6 +172,10 @@ class Task(ABC):
         """
         return self.evaluate(model, batch_size)
 
+    def completed(self, model: Runnable, batch_size: int, estimate: Evaluation) -> Evaluation:
+        """Like `evaluate`, after `verdict` has given an estimate for the very same model."""
+        return self.evaluate(model, batch_size)
+
     def by_class(self, result: Evaluation) -> dict[str, Any]:
         """The score on each class, and the class that is answered most, if there are classes."""
         return {}

@@ -26,6 +26,7 @@ class Prober:
         self._cursor = cursor
         self._search = search
         self._whole: dict[int, Evaluation] = {0: evaluator.baseline.clean}
+        self._estimates: dict[int, Evaluation] = {}
 
     def run(self, most: int) -> Fate | None:
         while step := self._search.next_step():
@@ -52,11 +53,15 @@ class Prober:
     def _evaluate(self, flips: int, whole: bool = True) -> Evaluation:
         self._cursor.seek(flips)
         try:
-            result = self._evaluator.evaluate_as_it_is(until_settled=not whole)
+            result = self._evaluator.evaluate_as_it_is(
+                until_settled=not whole, estimate=self._estimates.pop(flips, None)
+            )
         except Exception as error:
             error.add_note(f"This happened after {flips} flips of seed {self._cursor.tape.seed}.")
             raise
-        if not result.is_estimate and self._task.has_examples:
+        if result.is_estimate:
+            self._estimates[flips] = result
+        elif self._task.has_examples:
             self._whole[flips] = result
         return result
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -43,6 +43,11 @@ class Attempts(Evaluation):
     attempts: Sequence[Attempt]
 
 
+@dataclass(frozen=True, kw_only=True)
+class SomeAttempts(Evaluation):
+    attempts: Mapping[int, Attempt]
+
+
 class Coding(LanguageTask):
     metric = PASS_AT_1
     has_examples = can_explain = True
@@ -67,8 +72,8 @@ class Coding(LanguageTask):
         self._clean: Sequence[Attempt] = ()
         self._is_half = False
         # Prompts of like length need the least padding.
-        by_length = sorted(range(len(problems)), key=lambda n: len(self.prompts[n].tokens))
-        self._batches = self._in_batches(by_length)
+        self._by_length = sorted(range(len(problems)), key=lambda n: len(self.prompts[n].tokens))
+        self._batches = self._in_batches(self._by_length)
 
     @property
     def size(self) -> int:
@@ -80,9 +85,9 @@ class Coding(LanguageTask):
         language, found = LanguageModel(model.model), dict[int, Attempt]()
         bar = progress_bar("Running the clean model", len(self.prompts), enabled=progress)
         with bar as advance:
-            for batch in self._batches:
-                found |= self._generate(language, batch)
-                advance(len(batch))
+            for number, attempt in self._generate(language, self._by_length):
+                found[number] = attempt
+                advance(1)
         task, clean = copy.copy(self), self._judge(found)
         task._clean, task._is_half = clean.attempts, language.is_half
         return task, clean
@@ -114,7 +119,7 @@ class Coding(LanguageTask):
         total, found = len(self.prompts), {}
         solved = sum(attempt.passed for attempt in self._clean)
         passed = lost = kept = 0
-        for number, attempt in self._attempts(LanguageModel(model.model)):
+        for number, attempt in self._attempts(LanguageModel(model.model), soon=True):
             found[number] = attempt
             passed += attempt.passed
             if self._clean[number].passed:
@@ -123,10 +128,15 @@ class Coding(LanguageTask):
             is_dead = lost > 2 * kept + 2 and criterion.is_critical((solved - lost) / total)
             if len(found) < total and (is_alive or is_dead):
                 share = (passed + (solved - kept - lost) * kept / max(kept + lost, 1)) / total
-                return Evaluation(
-                    share if is_alive else min(share, (solved - lost) / total), is_estimate=True
-                )
+                score = share if is_alive else min(share, (solved - lost) / total)
+                return SomeAttempts(score, is_estimate=True, attempts=found)
         return self._judge(found)
+
+    def completed(self, model: Runnable, batch_size: int, estimate: Evaluation) -> Evaluation:
+        assert isinstance(estimate, SomeAttempts)
+        rest = set(self._by_length) - set(estimate.attempts)
+        found = dict(self._attempts(LanguageModel(model.model), rest))
+        return self._judge(found | dict(estimate.attempts))
 
     def unit_sizes(self) -> NDArray[np.int64] | None:
         """In half precision each problem needs its whole batch, so a sample saves nothing."""
@@ -176,14 +186,19 @@ class Coding(LanguageTask):
         }
 
     def _attempts(
-        self, model: LanguageModel, wanted: Container[int] | None = None
+        self, model: LanguageModel, wanted: Container[int] | None = None, *, soon: bool = False
     ) -> Iterator[tuple[int, Attempt]]:
-        """Those that were solved come first. Only the changed are generated again."""
-        order = [n for batch in self._batches for n in batch if wanted is None or n in wanted]
+        """Those that were solved come first. Only the changed are generated again.
+
+        That is quickest all together, unless the caller may stop early and so wants them `soon`.
+        """
+        order = [number for number in self._by_length if wanted is None or number in wanted]
+        solved, others = (
+            [n for n in order if self._clean[n].passed == own] for own in (True, False)
+        )
         changed_in_a_row, done = 0, set[int]()
-        for was_solved in (True, False):
+        for group in [solved, others] if soon else [solved + others]:
             waiting: list[int] = []
-            group = [number for number in order if self._clean[number].passed == was_solved]
             for number in group:
                 clean = self._clean[number]
                 if number in done:
@@ -197,20 +212,20 @@ class Coding(LanguageTask):
                 else:
                     changed_in_a_row += 1
                     waiting.append(number)
-                is_due = len(waiting) == self.batch_size or number == group[-1]
-                if waiting and (is_due or changed_in_a_row == CHANGED_IN_A_ROW):
+                is_due = len(waiting) == self.batch_size or changed_in_a_row == CHANGED_IN_A_ROW
+                if waiting and (number == group[-1] or (soon and is_due)):
                     new = self._regenerate(model, waiting)
                     yield from ((n, attempt) for n, attempt in new.items() if n not in done)
                     done, waiting = done | new.keys(), []
 
     def _regenerate(self, model: LanguageModel, numbers: list[int]) -> dict[int, Attempt]:
-        if not model.is_half:
-            return self._generate(model, numbers)
-        # In half precision, other neighbours in the batch are enough to change a completion.
-        batches = (batch for batch in self._batches if set(batch) & set(numbers))
-        return {n: new for batch in batches for n, new in self._generate(model, batch).items()}
+        if model.is_half:  # Then other neighbours in the batch are enough to change a completion.
+            numbers = [n for batch in self._batches if set(batch) & set(numbers) for n in batch]
+        return dict(self._generate(model, numbers))
 
-    def _generate(self, model: LanguageModel, numbers: Sequence[int]) -> dict[int, Attempt]:
+    def _generate(
+        self, model: LanguageModel, numbers: Sequence[int]
+    ) -> Iterator[tuple[int, Attempt]]:
         prompts = [self.prompts[number] for number in numbers]
         ends = {self._end, *model.ends}
 
@@ -218,14 +233,14 @@ class Coding(LanguageTask):
             is_full = len(prompts[row].tokens) + len(new) >= (model.context or math.inf)
             return is_full or len(new) == self._limit or prompts[row].is_over(new, ends)
 
-        attempts, outputs = {}, generate(model, [prompt.tokens for prompt in prompts], is_over)
-        for number, prompt, generated in zip(numbers, prompts, outputs, strict=True):
+        tokens = [prompt.tokens for prompt in prompts]
+        for row, generated in generate(model, tokens, is_over, self.batch_size):
+            number, prompt = numbers[row], prompts[row]
             text = prompt.completion(generated.tokens, ends)
             if (number, text) not in self._verdicts:
                 passed = self._sandbox.passes(prompt.problem, prompt.code + text)
                 self._verdicts[number, text] = passed
-            attempts[number] = Attempt(generated, text, self._verdicts[number, text])
-        return attempts
+            yield number, Attempt(generated, text, self._verdicts[number, text])
 
     def _judge(self, found: dict[int, Attempt]) -> Attempts:
         attempts = [found[number] for number in range(len(self.prompts))]
