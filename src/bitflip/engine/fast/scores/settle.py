@@ -69,7 +69,8 @@ class ScoreTest:
         wide, rows = flips[self._is_wide[flips]], np.arange(len(moves.task))
         self._probe(np.setdiff1d(flips, wide), moves.calibration)
         if moves.is_bounded and moves.rows_per_input > 1:
-            return  # It would cost as much as the rounds do.
+            self._largest[:] = 0  # One row's move is lost in its input's mean.
+            return  # Sizing up every row would cost as much as the rounds do.
         is_enough = moves.is_bounded and moves.tolerated_share * len(moves.calibration) > SEEN
         self._probe(wide, moves.calibration if is_enough else rows)
         self._is_wide[:] = False
