@@ -18,6 +18,7 @@ from .api.tape import tape as tape
 from .api.tensors import tensors as tensors
 from .api.train import train as train
 from .api.verify import verify as verify
+from .api.worst_case import worst_case as worst_case
 from .backends.lookup.torch_dwn import from_torch_dwn as from_torch_dwn
 from .errors import BitflipError as BitflipError
 from .errors import BitflipWarning as BitflipWarning

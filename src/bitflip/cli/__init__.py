@@ -25,6 +25,7 @@ from bitflip.cli import (
     tensors,
     train,
     verify,
+    worst_case,
 )
 from bitflip.errors import BitflipError, BitflipWarning
 from bitflip.files import explaining_os_errors
@@ -42,6 +43,7 @@ app.command()(demo.demo)
 app.command()(scan.scan)
 app.command()(sweep.sweep)
 app.command()(tape.tape)
+app.command()(worst_case.worst_case)
 app.command()(tensors.tensors)
 app.command()(corrupt.corrupt)
 app.command()(train.train)

@@ -258,6 +258,12 @@ class BatchedTask(Task):
         task.targets = None if self.targets is None else self.targets[rows]
         return task
 
+    def reading(self, inputs: Inputs) -> Self:
+        """One that only runs other inputs, and reads the outputs as this one does."""
+        task = copy.copy(self)
+        task.inputs, task.targets = inputs, None
+        return task
+
     def calibrated(self, clean: Sequence[Batch]) -> Self:
         """The task with whatever it takes from the clean model fixed."""
         return self

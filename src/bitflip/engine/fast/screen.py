@@ -7,7 +7,7 @@ from torch import fx
 
 from bitflip.engine.fast.gauge import Gauge
 from bitflip.engine.graph.captured import Captured
-from bitflip.engine.graph.graph import batch_norm
+from bitflip.engine.graph.graph import Graph, batch_norm
 from bitflip.engine.graph.plan import Plan
 from bitflip.progress import progress_bar
 
@@ -41,12 +41,7 @@ def _gradients(
     """One input at a time, because a batch would only give the sum of its gradients."""
     graph, activations = captured.graph, captured.activations
     plan = Plan(graph, [graph.output], graph.inputs)
-    statistics = {s for node in graph.nodes if node.target is batch_norm for s in node.args[3:5]}
-    leaves = {
-        source: _leaf(graph.constants[source])
-        for source in sources
-        if graph.constants[source].is_floating_point() and source not in statistics
-    }
+    leaves = leaves_for(graph, sources)
 
     def objective_of(number: int, inputs: dict[fx.Node, torch.Tensor], row: int) -> torch.Tensor:
         (outputs,) = plan.values(lambda node, _: inputs[node][row : row + 1].clone(), 1, leaves)
@@ -59,6 +54,16 @@ def _gradients(
             found = torch.autograd.grad(objective, [*leaves.values()], allow_unused=True)
             pairs = zip(leaves, found, strict=True)
             yield {source: g.to_dense().float() for source, g in pairs if g is not None}
+
+
+def leaves_for(graph: Graph, sources: Collection[fx.Node]) -> dict[fx.Node, torch.Tensor]:
+    """Stand-ins that take gradients, for those that can have one."""
+    statistics = {s for node in graph.nodes if node.target is batch_norm for s in node.args[3:5]}
+    return {
+        source: _leaf(graph.constants[source])
+        for source in sources
+        if graph.constants[source].is_floating_point() and source not in statistics
+    }
 
 
 def _leaf(weight: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """The clean activations of a graph, cached within a memory budget."""
 
+import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -61,6 +63,11 @@ class Activations:
             )
         self.most_rows = max(self._room // least, 1)
         self.block_size = min(batch_size, self.most_rows)
+
+    def emptied(self) -> Self:
+        empty = copy.copy(self)
+        empty._held, empty._bytes = OrderedDict(), 0  # noqa: SLF001
+        return empty
 
     def blocks(self) -> range:
         return range(-(-len(self._order) // self.block_size))

@@ -1,6 +1,8 @@
 """A model's graph, once it has been shown to compute what the model does."""
 
+import copy
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -57,6 +59,17 @@ class Captured:
         self._compare_with_the_model(len(task) if state else INPUTS_COMPARED)
         # Other devices have kernels that swallow NaN.
         self.fatal = fatal_extents(self.graph) if clean.device.type in ("cpu", "cuda") else None
+
+    def as_it_is_now(self) -> Self:
+        """A copy for which the model is clean with the flips that it has at this moment."""
+        now, output = copy.copy(self), self.graph.output
+        for name in "blocks", "_is_clean_finite":
+            vars(now).pop(name, None)
+        now.activations = cache = self.activations.emptied()
+        now.clean = torch.empty_like(self.clean)
+        for block in cache.blocks():
+            now.clean[cache.inputs_in(block)] = cache.get([output], block)[output]
+        return now
 
     def used_sources_of(self, tensor: StoredTensor) -> list[torch.fx.Node]:
         """The constants that hold the tensor's values, and on which the output depends."""

@@ -16,6 +16,15 @@ CALIBRATION_TIMES_TOLERANCE = 6.4
 LOOK_AHEAD = 12
 
 
+def are_probabilities(outputs: torch.Tensor) -> bool:
+    return bool((outputs >= 0).all() and ((outputs.float().sum(1) - 1).abs() < 0.05).all())
+
+
+def as_logits(outputs: torch.Tensor, are_probabilities: bool) -> torch.Tensor:
+    """A softmax hides how far confident logits move. Their logarithm shows it again."""
+    return outputs.float().clamp(min=1e-30).log() if are_probabilities else outputs.float()
+
+
 class Margins:
     """A margin is the lead of an input's largest logit over its second.
 
@@ -31,9 +40,7 @@ class Margins:
         self, outputs: torch.Tensor, labels: torch.Tensor, criterion: Criterion, chance: float
     ) -> None:
         outputs = outputs.cpu()
-        self._are_probabilities = bool(
-            (outputs >= 0).all() and ((outputs.float().sum(1) - 1).abs() < 0.05).all()
-        )
+        self._are_probabilities = are_probabilities(outputs)
         self.logits = self.as_logits(outputs)
         self.labels = labels.numpy()
         self.answers = outputs.argmax(1).numpy()
@@ -54,9 +61,7 @@ class Margins:
         self.calibration = self.order[self.is_right[self.order]][: max(size, 8 * FIRST_ROUND)]
 
     def as_logits(self, outputs: torch.Tensor) -> torch.Tensor:
-        """A softmax hides how far confident logits move. Their logarithm shows it again."""
-        outputs = outputs.float()
-        return outputs.clamp(min=1e-30).log() if self._are_probabilities else outputs
+        return as_logits(outputs, self._are_probabilities)
 
     def drops(self, inputs: Index, logits: torch.Tensor) -> Values:
         """How far the clean answer's lead has fallen, from logits `[flips, inputs, classes]`."""

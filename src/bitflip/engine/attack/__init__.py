@@ -1,0 +1,1 @@
+"""Finding the flips that do most harm, on top of those that a model already has."""

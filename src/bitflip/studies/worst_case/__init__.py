@@ -1,0 +1,1 @@
+"""The fewest flips that break a model."""
