@@ -17,6 +17,7 @@ from .api.sweep import sweep as sweep
 from .api.tape import tape as tape
 from .api.tensors import tensors as tensors
 from .api.train import train as train
+from .api.transient import transient as transient
 from .api.verify import verify as verify
 from .api.worst_case import worst_case as worst_case
 from .backends.lookup.torch_dwn import from_torch_dwn as from_torch_dwn

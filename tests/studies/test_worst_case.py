@@ -53,7 +53,9 @@ def test_replaying_the_flips_gives_every_score(subject):
 
 
 def test_it_needs_no_more_than_a_greedy_search_of_every_bit_with_the_labels(subject):
-    every = [(name, n, 7) for name, size in (("0.weight", 72), ("2.weight", 36)) for n in range(size)]
+    every = [
+        (name, n, 7) for name, size in (("0.weight", 72), ("2.weight", 36)) for n in range(size)
+    ]
     flips = []
     while accuracy_with(subject, flips) >= 0.4:
         flips.append(min(every, key=lambda flip: accuracy_with(subject, [*flips, flip])))

@@ -124,6 +124,9 @@ class Backend(ABC):
             "Flip them with bf.inject, and save the model inside that block."
         )
 
+    def show_layers(self) -> None:  # noqa: B027
+        """From now on, have each layer's output pass through a module, where hooks can see it."""
+
     def roles(self) -> Mapping[Weight, Role]:
         """What each of the `weights` is for."""
         return {weight: "buffer" if weight.is_buffer else "weight" for weight in self.weights}

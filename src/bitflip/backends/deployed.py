@@ -3,17 +3,17 @@
 import math
 import threading
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from bitflip.backends.base import Backend, Copy, InputSpec
 from bitflip.backends.left_out import LeftOut
 from bitflip.backends.ports import Port, in_order, named_outputs
-from bitflip.backends.roles import Role
+from bitflip.backends.roles import Operation, Role
 from bitflip.backends.runtimes.process import Crashed, RuntimeProcess
 from bitflip.backends.runtimes.session import Arrays
 from bitflip.backends.storage import Damage, damaged
@@ -24,6 +24,14 @@ from bitflip.files import sha256_of
 from bitflip.formats.packed import Packed
 
 
+class Wiring(NamedTuple):
+    """The operators of a file's main graph in order, with each value under a name of its own."""
+
+    operations: Sequence[Operation]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
 class DeployedBackend(Backend):
     """The file is read once, and never written. The backend is its own callable `model`."""
 
@@ -31,6 +39,7 @@ class DeployedBackend(Backend):
     outputs: Sequence[Port]
     fixed_batch: int | None
     class_names: Sequence[str] = ()
+    has_channels_last = False
     seconds_per_load: float
     """A rough cost, by no clock, so that every machine plans alike."""
 
@@ -43,7 +52,8 @@ class DeployedBackend(Backend):
         self.unreachable = {}
         self._roles: dict[Weight, Role] = {}
         self._file_digest = sha256_of(path) if path.is_file() else ""
-        self._process = RuntimeProcess(f"bitflip.backends.runtimes.{runtime}")
+        self.runtime = f"bitflip.backends.runtimes.{runtime}"
+        self._process = RuntimeProcess(self.runtime)
         self._processes: dict[int, RuntimeProcess] = {}
         self._stored: dict[Weight, int] = {}
         self._is_loaded = False
@@ -59,6 +69,15 @@ class DeployedBackend(Backend):
     @abstractmethod
     def twin(self) -> Twin:
         """Of the weights as they are now. It raises `Lacking`, here or when it runs."""
+
+    @abstractmethod
+    def wiring(self) -> Wiring: ...
+
+    @abstractmethod
+    def part(
+        self, operations: Sequence[int], inputs: Mapping[str, Any], outputs: Sequence[str]
+    ) -> tuple[Any, ...]:
+        """As `for_runtime`, with only these operations. `inputs` has an array for each."""
 
     def for_runtime(self) -> tuple[Any, ...]:
         """The arguments with which the runtime's session loads the model."""
@@ -98,9 +117,9 @@ class DeployedBackend(Backend):
         return self
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        arrays = self._accept(args, kwargs)
+        arrays = self.accepted(args, kwargs)
         self.load()
-        return self._release(self._process.call("run", arrays, self.fixed_batch))
+        return self.released(self._process.call("run", arrays, self.fixed_batch))
 
     __call__ = run
 
@@ -119,15 +138,15 @@ class DeployedBackend(Backend):
 
     def run_apart(self, model: tuple[Any, ...] | None, *args: Any, **kwargs: Any) -> Any:
         """On one core, in this thread's own process. With no `model`, on the one that it has."""
-        arrays, thread = self._accept(args, kwargs), threading.get_ident()
-        process = self._processes.setdefault(thread, RuntimeProcess(self._process.module))
-        return self._release(process.call("load_and_run", model, arrays, self.fixed_batch))
+        arrays, thread = self.accepted(args, kwargs), threading.get_ident()
+        process = self._processes.setdefault(thread, RuntimeProcess(self.runtime))
+        return self.released(process.call("load_and_run", model, arrays, self.fixed_batch))
 
-    def _accept(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arrays:
+    def accepted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arrays:
         given = zip(self.inputs, in_order(self.inputs, args, kwargs), strict=True)
         return [port.accept(value) for port, value in given]
 
-    def _release(self, arrays: Arrays) -> Any:
+    def released(self, arrays: Arrays) -> Any:
         results = zip(self.outputs, arrays, strict=True)
         return named_outputs({p.name: p.release(a) for p, a in results if a.dtype.kind in "fiub"})
 

@@ -31,6 +31,7 @@ from bitflip.torch_internals import (
 )
 
 Shape = tuple[int | None, ...]
+NODES = "nodes"
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 # These kernels trust that their first state fits the batch, and write past its end if it does not.
 RECURRENT = re.compile(r"aten\.\w*(lstm|gru|rnn)")
@@ -145,6 +146,18 @@ class ExportedBackend(TorchBackend):
 
     def structure(self) -> str:
         return self._file_digest
+
+    def show_layers(self) -> None:
+        """The graph has only operators left. Each gets a module under its own name."""
+        module = self.model.graph
+        for node in [] if hasattr(module, NODES) else list(module.graph.nodes):
+            if node.op == "call_function" and torch.is_tensor(node.meta.get("val")):
+                module.add_submodule(name := f"{NODES}.{node.name}", nn.Identity())
+                with module.graph.inserting_after(node):
+                    layer = module.graph.call_module(name)
+                node.replace_all_uses_with(layer)
+                layer.args = (node,)
+        module.recompile()
 
     @contextmanager
     def on(self, device: torch.device) -> Iterator[None]:

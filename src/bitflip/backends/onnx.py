@@ -1,16 +1,18 @@
 """An `.onnx` file, run by ONNX Runtime."""
 
+import copy
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bitflip.backends.base import Copy
-from bitflip.backends.deployed import DeployedBackend, content_of, unreadable, weight_from
+from bitflip.backends.deployed import DeployedBackend, Wiring, content_of, unreadable, weight_from
 from bitflip.backends.left_out import LeftOut
 from bitflip.backends.onnx_constants import DTYPES, Constant, constants_in, tensors_in
 from bitflip.backends.ports import Port
+from bitflip.backends.roles import Operation
 from bitflip.backends.twin.module import Twin
 from bitflip.backends.weight import Weight
 from bitflip.errors import BitflipError, brief
@@ -97,6 +99,46 @@ class OnnxBackend(DeployedBackend):
         copies = {out.parent / names[n]: Copy(originals[n], bytes(data[n])) for n in data}
         return copies | {out: Copy(self.path, model.SerializeToString())}
 
+    def wiring(self) -> Wiring:
+        nodes = self._model.graph.node
+        return Wiring(
+            [Operation(n.op_type, list(_read_by(n)), list(filter(None, n.output))) for n in nodes],
+            [port.name for port in self.inputs],
+            [port.name for port in self.outputs],
+        )
+
+    def part(
+        self, operations: Sequence[int], inputs: Mapping[str, Any], outputs: Sequence[str]
+    ) -> tuple[Any, ...]:
+        from onnx import helper
+
+        graph = self._model.graph
+        nodes = [copy.deepcopy(graph.node[number]) for number in operations]
+        for node in nodes:  # It may be needed for one output, while another is given.
+            node.output[:] = [f"{name}'" if name in inputs else name for name in node.output]
+        read = {name for node in nodes for name in _read_by(node)}
+        ports = [
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(own.dtype), [self.fixed_batch, *own.shape[1:]]
+            )
+            for name, own in inputs.items()
+        ]
+        part = helper.make_graph(
+            nodes,
+            "part",
+            ports,
+            list(map(helper.make_empty_tensor_value_info, outputs)),
+            [tensor for tensor in graph.initializer if tensor.name in read],
+            sparse_initializer=graph.sparse_initializer,
+        )
+        model = helper.make_model(
+            part,
+            ir_version=max(self._model.ir_version, 4),  # Earlier ones list weights as inputs.
+            opset_imports=self._model.opset_import,
+            functions=self._model.functions,
+        )
+        return (model.SerializeToString(),)
+
     def twin(self) -> Twin:
         from bitflip.backends.twin.onnx import OnnxTwin
 
@@ -116,6 +158,13 @@ class OnnxBackend(DeployedBackend):
             weight.qparam_of = constant.qparam_of
             weight.is_fingerprinted = constant.is_fingerprinted
             self.add(weight, constant.role)
+
+
+def _read_by(node: Any) -> Iterator[str]:
+    """Its branches can read any value of the graph around them."""
+    yield from node.input
+    for graph in (own.g for own in node.attribute if own.HasField("g")):
+        yield from (name for inner in graph.node for name in _read_by(inner))
 
 
 def _about_type(onnx: Any, data_type: int) -> tuple[str, int]:

@@ -1,14 +1,16 @@
 """A `.tflite` file, run by LiteRT."""
 
 import struct
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bitflip.backends.deployed import DeployedBackend, content_of, unreadable, weight_from
+from bitflip.backends.deployed import DeployedBackend, Wiring, content_of, unreadable, weight_from
 from bitflip.backends.left_out import LeftOut
 from bitflip.backends.ports import Port
+from bitflip.backends.roles import Operation
 from bitflip.backends.runtimes.process import Crashed
 from bitflip.backends.tflite_constants import (
     DTYPES,
@@ -31,6 +33,8 @@ QUANTIZED_DIMENSION = 16  # Its place in the vtable of the schema's Quantization
 
 class TFLiteBackend(DeployedBackend):
     """With `dequantize`, int8 weights of a model with float activations become float32."""
+
+    has_channels_last = True
 
     def __init__(self, path: Path | str, *, dequantize: bool = False) -> None:
         path = Path(path)
@@ -84,9 +88,45 @@ class TFLiteBackend(DeployedBackend):
             content[start : start + 4] = bytes(4)
         return bytes(content), *self._state
 
-    def twin(self) -> TFLiteTwin:
+    def contents(self) -> Contents:
+        """A fresh reading, which may be edited and packed. Its arrays are views of the model."""
         schema = import_extra("ai_edge_litert.schema_py_generated", "tflite")
-        contents = Contents(schema, _unpacked(schema, self._content), self._content)
+        return Contents(schema, _unpacked(schema, self._content), self._content)
+
+    def wiring(self) -> Wiring:
+        contents = self.contents()
+        graph, names = contents.main, contents.names()
+
+        def named(numbers: Any) -> list[str]:
+            return [names[n] if n >= 0 else "" for n in (() if numbers is None else numbers)]
+
+        operations = [
+            Operation(contents.kind_of(own), named(own.inputs), named(own.outputs))
+            for own in graph.operators
+        ]
+        return Wiring(operations, named(graph.inputs), named(graph.outputs))
+
+    def part(
+        self, operations: Sequence[int], inputs: Mapping[str, Any], outputs: Sequence[str]
+    ) -> tuple[Any, ...]:
+        contents = self.contents()
+        graph, names = contents.main, contents.names()
+        graph.operators = [graph.operators[number] for number in operations]
+        graph.inputs, graph.outputs = (list(map(names.index, own)) for own in (inputs, outputs))
+        for operator in graph.operators:  # It may be needed for one output, while another is given.
+            operator.outputs = [] if operator.outputs is None else operator.outputs.tolist()
+            for at, number in enumerate(operator.outputs):
+                if number in graph.inputs:
+                    operator.outputs[at] = len(graph.tensors)
+                    graph.tensors.append(graph.tensors[number])
+        for tensor in graph.tensors:
+            if tensor.quantization and len(shape_of(tensor)) == 1:
+                tensor.quantization.quantizedDimension = 0
+        contents.model.signatureDefs = None
+        return bytes(packed(contents.model)), *self._state
+
+    def twin(self) -> TFLiteTwin:
+        contents = self.contents()
         start = np.frombuffer(self._content, np.uint8).ctypes.data
         weights = {start + offset: weight for weight, offset in self._offsets.items()}
         return TFLiteTwin(contents, weights, self.inputs, self.outputs)
@@ -171,6 +211,10 @@ def _dequantized(model: Any) -> bytearray:
                     (values * quantization.scale.reshape(along)).reshape(-1).view(np.uint8)
                 )
                 tensor.type, tensor.quantization = 0, None
+    return packed(model)
+
+
+def packed(model: Any) -> bytearray:
     builder = import_extra("flatbuffers", "tflite").Builder()
     builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
     return bytearray(builder.Output())

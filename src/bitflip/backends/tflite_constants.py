@@ -1,6 +1,7 @@
 """Every number that a TFLite model stores, and whether it is a weight, a scale or structure."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -74,7 +75,7 @@ class Contents:
     """Of a model that the schema's object API has read. The first subgraph is the one that runs."""
 
     def __init__(self, schema: Any, model: Any, content: bytearray) -> None:
-        self._model, self._content = model, content
+        self.model, self._content = model, content
         self._types = {code: name.lower() for name, code in _members(schema.TensorType)}
         names = {code: name for name, code in _members(schema.BuiltinOperator)}
         self._kinds = [
@@ -94,7 +95,13 @@ class Contents:
 
     @property
     def main(self) -> Any:
-        return self._model.subgraphs[0]
+        return self.model.subgraphs[0]
+
+    def names(self) -> list[str]:
+        """Of the main subgraph's tensors. One that is empty or not alone gets its number too."""
+        names = list(map(name_of, self.main.tensors))
+        counts = Counter(["", *names])
+        return [name if counts[name] == 1 else f"{name}#{n}" for n, name in enumerate(names)]
 
     def kind_of(self, operator: Any) -> str:
         return str(self._kinds[operator.opcodeIndex])
@@ -119,9 +126,9 @@ class Contents:
         for constant in constants:
             if shared & {constant.name, constant.qparam_of}:
                 constant.reason = SHARED
-        described = {entry.buffer for entry in self._model.metadata or ()}
+        described = {entry.buffer for entry in self.model.metadata or ()}
         claimed = {constant.address for constant in constants}
-        for number in range(len(self._model.buffers)):
+        for number in range(len(self.model.buffers)):
             data = self.data_in(number)
             if data is not None and number not in described and data.ctypes.data not in claimed:
                 constants.append(_array(f"buffer#{number}", data, "buffer", UNUSED))
@@ -159,9 +166,9 @@ class Contents:
                     yield _array(f"{name}:{suffix}", values, own_role, own_reason, name)
 
     def _why_left_out(self, place: tuple[int, int], tensor: Any) -> Reason | None:
-        graph, dtype = self._model.subgraphs[place[0]], self.type_of(tensor)
+        graph, dtype = self.model.subgraphs[place[0]], self.type_of(tensor)
         if place[0] not in self._running:
-            signatures = self._model.signatureDefs or ()
+            signatures = self.model.signatureDefs or ()
             keys = [s.signatureKey for s in signatures if s.subgraphIndex == place[0]]
             name = _text(keys[0] if keys else graph.name) or place[0]
             return Reason(
@@ -182,7 +189,7 @@ class Contents:
     def _block_qparam(self, place: tuple[int, int]) -> tuple[str, Role] | None:
         """Weights that are quantized in blocks keep their scales in tensors of their own."""
         if place[0] in self._running and not self._flow.uses[place]:
-            for tensor in self._model.subgraphs[place[0]].tensors:
+            for tensor in self.model.subgraphs[place[0]].tensors:
                 details = tensor.quantization and tensor.quantization.details
                 if getattr(details, "scales", None) == place[1]:
                     return name_of(tensor), "scale"
@@ -191,20 +198,20 @@ class Contents:
         return None
 
     def _tensors(self) -> Iterator[tuple[tuple[int, int], Any, NDArray[np.uint8] | None]]:
-        for number, graph in enumerate(self._model.subgraphs):
+        for number, graph in enumerate(self.model.subgraphs):
             for index, tensor in enumerate(graph.tensors):
                 data = self.data_in(tensor.buffer)
                 yield (number, index), tensor, data if math.prod(shape_of(tensor)) else None
 
     def data_in(self, number: int) -> NDArray[np.uint8] | None:
-        buffer = self._model.buffers[number]
+        buffer = self.model.buffers[number]
         if buffer.offset > 1:  # Large models keep their data behind the flatbuffer.
             return np.frombuffer(self._content, np.uint8, buffer.size, buffer.offset)
         return None if buffer.data is None or not len(buffer.data) else np.asarray(buffer.data)
 
     def _operations(self, subgraphs: set[int]) -> Iterator[Operation]:
         for number in sorted(subgraphs):
-            for operator in self._model.subgraphs[number].operators or ():
+            for operator in self.model.subgraphs[number].operators or ():
                 inputs, outputs = (
                     [(number, int(index)) for index in (() if ends is None else ends)]
                     for ends in (operator.inputs, operator.outputs)
@@ -214,7 +221,7 @@ class Contents:
     def _called_from(self, first: int, skipping: str | None = None) -> set[int]:
         called = [first]
         for number in called:
-            for operator in self._model.subgraphs[number].operators or ():
+            for operator in self.model.subgraphs[number].operators or ():
                 if self.kind_of(operator) != skipping:
                     called += {*_subgraphs_of(operator)} - {*called}
         return set(called)

@@ -24,6 +24,7 @@ from bitflip.cli import (
     tape,
     tensors,
     train,
+    transient,
     verify,
     worst_case,
 )
@@ -43,6 +44,7 @@ app.command()(demo.demo)
 app.command()(scan.scan)
 app.command()(sweep.sweep)
 app.command()(tape.tape)
+app.command()(transient.transient)
 app.command()(worst_case.worst_case)
 app.command()(tensors.tensors)
 app.command()(corrupt.corrupt)

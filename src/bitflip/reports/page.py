@@ -22,6 +22,7 @@ from bitflip.studies.scan.summary import ScanSummary
 from bitflip.studies.summary import Summary
 from bitflip.studies.sweep.summary import SweepSummary
 from bitflip.studies.tape.summary import TapeSummary
+from bitflip.studies.transient.summary import TransientSummary
 from bitflip.tasks.scenes import colour_of
 from bitflip.text import percent, printable, shortened
 
@@ -105,10 +106,13 @@ def _shared_figures(summaries: Mapping[str, Summary]) -> list["Figure"]:
 def _own_figures(summary: Summary, prefix: str) -> list["Figure"]:
     from bitflip.reports.scan_charts import scan_figures
     from bitflip.reports.tape_charts import trace_figure
+    from bitflip.reports.transient_charts import transient_figures
 
-    if isinstance(summary, ScanSummary):
-        return [figure._replace(title=prefix + figure.title) for figure in scan_figures(summary)]
-    return [trace_figure(summary, prefix)] if isinstance(summary, TapeSummary) else []
+    if isinstance(summary, TapeSummary):
+        return [trace_figure(summary, prefix)]
+    charts: dict[type, Any] = {ScanSummary: scan_figures, TransientSummary: transient_figures}
+    figures = charts[type(summary)](summary) if type(summary) in charts else []
+    return [figure._replace(title=prefix + figure.title) for figure in figures]
 
 
 def _legible(value: Any) -> Any:

@@ -128,13 +128,16 @@ class Summary(Readable):
     def on_inputs(self) -> str:
         return f" on {counted(self.inputs, 'input')}" if self.inputs else ""
 
+    def what_flips(self) -> str:
+        return "Only stored weights flip. Inputs, activations and arithmetic stay clean."
+
     def limits(self) -> list[str]:
         """What the run does not show."""
         data = counted(self.inputs, "input") if self.inputs else "this scoring function"
         widened = "The arithmetic was float32. In half precision, values would overflow sooner."
         return [
             f"The result holds for these weights and {data}, not for networks in general.",
-            "Only stored weights flip. Inputs, activations and arithmetic stay clean.",
+            self.what_flips(),
             "It says what faults do, not how often a device has them, and qualifies no hardware.",
             *([widened] if self.arithmetic == "float32" else []),
         ]

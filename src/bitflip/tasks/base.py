@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,9 @@ from bitflip.tasks.inputs import Inputs
 from bitflip.tasks.logits import OutputReader, read_logits
 from bitflip.tasks.metrics import Metric, Records
 from bitflip.tasks.scenes import Scene
+
+if TYPE_CHECKING:
+    from bitflip.tasks.language.generation import Generated
 
 Rows = slice | torch.Tensor
 Batch = tuple[Rows, torch.Tensor]
@@ -114,6 +117,15 @@ class Task(ABC):
     def windows(self) -> Sequence[torch.Tensor]:
         """Rows of tokens, if its records are the `predictions` for those, in order."""
         return ()
+
+    @property
+    def openings(self) -> Sequence[list[int]]:
+        """The tokens of each prompt, if its answers are the `continuation` of those."""
+        return ()
+
+    def continuation(self, model: Runnable, number: int) -> tuple["Generated", str]:
+        """The tokens and the text that the model writes for one prompt, which runs alone."""
+        raise NotImplementedError
 
     @property
     def size(self) -> int:

@@ -3,8 +3,8 @@
 import operator
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from bitflip.backends.base import Backend
 from bitflip.backends.undo import keeping_random_state
 from bitflip.engine.graph.graph import Graph, aten, example, is_size, kind, varying_axes
 from bitflip.engine.graph.rewrites import simplify
+from bitflip.engine.graph.taps import untapped
 from bitflip.engine.outcomes import NoShortcut
 from bitflip.errors import brief
 from bitflip.progress import silenced
@@ -26,6 +27,7 @@ EXAMPLE_ROWS = 3
 # These raise on a matrix that a flip has made singular or not finite.
 FACTORISATIONS = re.compile(r"aten\.(linalg_)?(cholesky|inv|solve|eig|svd|pinv|lstsq|lu_factor)")
 LOOKUPS = re.compile(r"aten\.(index|embedding|gather|scatter|take|one_hot)")
+Tapped = Callable[[], AbstractContextManager[None]]
 _ONE_AT_A_TIME = threading.Lock()  # Exporting changes torch's global state.
 
 
@@ -42,7 +44,8 @@ class _Outputs(nn.Module):
         return self._task.read(self.model(*batch.args, **batch.kwargs))
 
 
-def capture(backend: Backend, model: nn.Module, task: BatchedTask) -> Graph:
+def capture(backend: Backend, model: nn.Module, task: BatchedTask, tapped: Tapped) -> Graph:
+    """The export runs inside `tapped`, whose hooks may mark values with `tap`."""
     if rewritten := backend.habits.rewritten:
         raise NoShortcut(f"the model changes its own state as it runs ({min(rewritten)})")
     module = _Outputs(model, task)
@@ -52,7 +55,10 @@ def capture(backend: Backend, model: nn.Module, task: BatchedTask) -> Graph:
         # A failed export prints pages of advice, and here it only means a slower path.
         with _ONE_AT_A_TIME, keeping_random_state(), silenced(), _refusing_padding(model):
             shapes = ([{0: torch.export.Dim.DYNAMIC} for _ in tensors],)
-            program = torch.export.export(module, (tensors,), dynamic_shapes=shapes, strict=False)
+            with tapped():
+                program = torch.export.export(
+                    module, (tensors,), dynamic_shapes=shapes, strict=False
+                )
             _check_that_no_flip_can_raise(program)  # The next step drops some assertions.
             program = program.run_decompositions({})  # Leaves no operation that works in place.
     except NoShortcut:
@@ -92,6 +98,7 @@ def _graph_of(program: torch.export.ExportedProgram, module: nn.Module) -> Graph
     if set(output_kinds) - {OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION}:
         raise NoShortcut("the model changes its own state as it runs")
     simplify(program.graph, module)
+    taps = untapped(program.graph)
 
     live: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
     live |= dict(module.named_buffers(remove_duplicate=False))
@@ -111,7 +118,7 @@ def _graph_of(program: torch.export.ExportedProgram, module: nn.Module) -> Graph
         if node.op == "get_attr":
             constants[node] = operator.attrgetter(node.target)(program.graph_module)
     outputs: Any = program.graph.output_node().args[0]
-    return Graph(outputs[output_kinds.index(OutputKind.USER_OUTPUT)], inputs, constants)
+    return Graph(outputs[output_kinds.index(OutputKind.USER_OUTPUT)], inputs, constants, taps)
 
 
 def _check_that_no_flip_can_raise(program: torch.export.ExportedProgram) -> None:

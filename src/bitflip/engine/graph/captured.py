@@ -1,6 +1,7 @@
 """A model's graph, once it has been shown to compute what the model does."""
 
 import copy
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Self
 
@@ -10,7 +11,7 @@ import torch
 from bitflip.backends.stored import StoredTensor
 from bitflip.engine.baseline import Baseline, rehearse
 from bitflip.engine.graph.activations import Activations
-from bitflip.engine.graph.capture import capture
+from bitflip.engine.graph.capture import Tapped, capture
 from bitflip.engine.graph.fused import Block, FusedPlan, blocks_in
 from bitflip.engine.graph.graph import example
 from bitflip.engine.graph.nan import fatal_extents
@@ -31,7 +32,12 @@ FULL_PRECISION = (torch.float32, torch.float64)
 
 class Captured:
     def __init__(
-        self, baseline: Baseline, task: BatchedTask, clean: torch.Tensor, order: Index | None
+        self,
+        baseline: Baseline,
+        task: BatchedTask,
+        clean: torch.Tensor,
+        order: Index | None,
+        tapped: Tapped = nullcontext,
     ) -> None:
         backend, module, settings = baseline.backend, baseline.backend.module, baseline.settings
         if module is None or backend.why_opaque:
@@ -41,7 +47,7 @@ class Captured:
         self._sources: dict[StoredTensor, list[torch.fx.Node]] = {}
         try:
             with backend.keeping_state():
-                self.graph = capture(backend, module, task)
+                self.graph = capture(backend, module, task, tapped)
         finally:
             backend.habits.attributes &= state  # The others were set by the export.
             # The user's hooks have seen the export's stand-ins. Leave them real tensors.

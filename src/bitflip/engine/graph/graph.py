@@ -27,12 +27,18 @@ class Graph:
     """`constants` holds the live weights, so the graph computes with whatever they hold.
 
     A value is `batched` if it depends on the inputs. Where one of its axes has exactly one entry
-    for each input, `axis` names it, and the value can be cached and its rows picked.
+    for each input, `axis` names it, and the value can be cached and its rows picked. `taps` are the
+    values that were marked as the model was captured.
     """
 
     def __init__(
-        self, output: fx.Node, inputs: list[fx.Node], constants: Mapping[fx.Node, Any]
+        self,
+        output: fx.Node,
+        inputs: list[fx.Node],
+        constants: Mapping[fx.Node, Any],
+        taps: Mapping[str, fx.Node],
     ) -> None:
+        self.taps = taps
         self.output = output
         self.inputs = inputs
         self.constants = constants

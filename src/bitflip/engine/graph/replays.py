@@ -185,6 +185,10 @@ class Patched(PairRunner):
         self.seconds_per_pair = self._plan.seconds + 2e-10 * given + 2e-9 * slice_bytes + 3e-7
 
     def outputs(self, changes: Changes, flips: Index, inputs: Index) -> torch.Tensor:
+        return self.edited(_edits_of(changes), flips, inputs)
+
+    def edited(self, edits: Edits, flips: Index, inputs: Index) -> torch.Tensor:
+        """As `outputs`, for changes that need not be of a weight."""
         outputs = self._clean[torch.from_numpy(inputs)]
 
         def fill(chunk: _Chunk) -> None:
@@ -202,7 +206,7 @@ class Patched(PairRunner):
                     result = self._run(pairs, slices, moves, batch, is_wild)
                     outputs[chunk.positions[batch]] = result
 
-        chunks = self._chunks(changes, flips, inputs, self._plan.given, self._pairs_per_chunk)
+        chunks = self._chunks(edits, flips, inputs, self._plan.given, self._pairs_per_chunk)
         self._for_each(fill, chunks)
         return outputs
 
@@ -217,7 +221,9 @@ class Patched(PairRunner):
             relative = torch.stack([move.mean(1) for move in moves], 1) / typical
             sizes[chunk.positions] = relative.sum(1).to(sizes)
 
-        self._for_each(fill, self._chunks(changes, flips, inputs, [], self._pairs_sliced))
+        self._for_each(
+            fill, self._chunks(_edits_of(changes), flips, inputs, [], self._pairs_sliced)
+        )
         return sizes.cpu().double().nan_to_num(torch.inf).numpy()
 
     def reach(self, inputs: Index) -> torch.Tensor | None:
@@ -271,20 +277,14 @@ class Patched(PairRunner):
                 work(chunk)
 
     def _chunks(
-        self, changes: Changes, flips: Index, inputs: Index, more_needs: list[fx.Node], size: int
+        self, all_edits: Edits, flips: Index, inputs: Index, more_needs: list[fx.Node], size: int
     ) -> Iterator[_Chunk]:
-        patch, weight = self._patch, changes.tensor.weight.tensor
-        with np.errstate(invalid="ignore"):
-            step = changes.new_value - changes.old_value
-        all_edits = Edits(
-            torch.tensor(changes.index, device=weight.device),
-            *(torch.tensor(x).to(weight) for x in (changes.new_value, step)),
-        )
+        patch = self._patch
         needs = list(dict.fromkeys([*self._slice_needs, *more_needs]))
         for block, in_block, rows in self._activations.by_block(inputs):
             clean = self._activations.get(needs, block)
             columns = torch.from_numpy(np.stack([in_block, flips[in_block], rows]))
-            for positions, own, at in columns.to(weight.device).split(size, 1):
+            for positions, own, at in columns.to(all_edits.new.device).split(size, 1):
                 edits = all_edits.take(own)
                 channels = patch.channel(edits.index)
                 pairs = Pairs(self._activations, block, clean, patch.axis, at, channels)
@@ -314,6 +314,14 @@ class Patched(PairRunner):
         if is_wild and not self.is_rough:
             return self._plan.output(supply, len(batch), self._fatal)
         return (self._fused or self._plan).output(supply, len(batch), None)
+
+
+def _edits_of(changes: Changes) -> Edits:
+    weight = changes.tensor.weight.tensor
+    with np.errstate(invalid="ignore"):
+        step = changes.new_value - changes.old_value
+    index = torch.tensor(changes.index, device=weight.device)
+    return Edits(index, *(torch.tensor(x).to(weight) for x in (changes.new_value, step)))
 
 
 def _even_parts(rows: torch.Tensor, most: int) -> Sequence[torch.Tensor]:

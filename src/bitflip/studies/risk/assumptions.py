@@ -1,9 +1,13 @@
 """What an estimate rests on, in the words that it prints."""
 
+from bitflip.studies.risk.summary import in_hours
 from bitflip.studies.scan.summary import ScanSummary
 from bitflip.studies.summary import Summary
 from bitflip.studies.sweep.summary import SweepSummary
+from bitflip.studies.transient.summary import TransientSummary
 from bitflip.text import counted
+
+NO_QUALIFICATION = "This is an estimate from injected faults, and no hardware qualification."
 
 
 def of_scan(scan: ScanSummary, *, is_listed: bool, has_target: bool) -> list[str]:
@@ -54,6 +58,18 @@ def of_sweep(sweep: SweepSummary) -> list[str]:
     ]
 
 
+def of_transient(run: TransientSummary, held_hours: float, interval_hours: float) -> list[str]:
+    return [
+        f"Each activation spends {in_hours(held_hours)} in memory, in an inference every "
+        f"{in_hours(interval_hours)}. Upsets at other times, and in weights, are not counted.",
+        f"A failure is one answer that is changed or not finite. Of all faults, {run.outcomes.sdc} "
+        f"are silent, and {run.outcomes.due} show as an error.",
+        "Upsets come at a steady rate, and at most one strikes an inference. The intervals leave "
+        "out the error of that rate, which differs a hundredfold between devices.",
+        NO_QUALIFICATION,
+    ]
+
+
 def of_any(run: Summary) -> list[str]:
     loss = f"a loss of over {100 * run.tolerance:g}% in {run.score_name}"
     failure = loss if run.fixed_threshold is None else f"any {run.score_name} {run.show_line()}"
@@ -69,5 +85,5 @@ def of_any(run: Summary) -> list[str]:
         "stop a flip that is critical alone.",
         "FIT is a billion hours over the mean time. Where flips pile up, the failure rate starts "
         "below that and rises with age.",
-        "This is an estimate from injected faults, and no hardware qualification.",
+        NO_QUALIFICATION,
     ]

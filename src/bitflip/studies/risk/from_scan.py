@@ -1,6 +1,7 @@
 """The risk that a scan implies."""
 
 import math
+from dataclasses import replace
 
 from bitflip.errors import BitflipError
 from bitflip.faults.secded import DATA_BITS
@@ -10,7 +11,7 @@ from bitflip.studies.risk.critical import CONFIDENCE, CriticalBits, critical_bit
 from bitflip.studies.risk.lifetime import Device
 from bitflip.studies.risk.protection import smallest_cover
 from bitflip.studies.risk.single_flips import under_secded, unprotected
-from bitflip.studies.risk.summary import Position, Protection, Risk, UpsetRate
+from bitflip.studies.risk.summary import Position, Protection, Risk
 from bitflip.studies.scan.summary import ScanSummary
 from bitflip.studies.summary import Exposure
 from bitflip.text import listed
@@ -22,8 +23,7 @@ INTEGRATION_ERROR = 1 + 1e-4
 
 def risk_from_scan(
     scan: ScanSummary,
-    rate: UpsetRate,
-    scrub_hours: float | None,
+    device: Device,
     target_hours: float | None,
     *,
     is_listed: bool,
@@ -42,19 +42,16 @@ def risk_from_scan(
     if (unlisted := exposure.exposed_bits - critical.bits) > 0:
         others = exposure.unexposed_bits | {"unlisted addresses": unlisted}
         exposure = Exposure(exposed_bits=critical.bits, unexposed_bits=others)
-    device = Device(rate.per_bit_hour, scrub_hours)
     bare, coded = unprotected(critical), under_secded(critical, code_words)
-    return Risk(
+    return device.risk(
         model=scan.model,
         study="scan",
-        upset_rate=rate,
-        scrub_hours=scrub_hours,
         confidence=scan.confidence or CONFIDENCE,
         exposure={format: exposure},
         scenarios=device.scenarios(format, lambda _: bare, secded=False)
         + device.scenarios(format, lambda _: coded, secded=True),
         protection=(
-            _protection(scan, format, critical, rate, target_hours) if target_hours else None
+            _protection(scan, format, critical, device, target_hours) if target_hours else None
         ),
         assumptions=[
             *assumptions.of_scan(scan, is_listed=is_listed, has_target=bool(target_hours)),
@@ -64,7 +61,7 @@ def risk_from_scan(
 
 
 def _protection(
-    scan: ScanSummary, format: str, critical: CriticalBits, rate: UpsetRate, target_hours: float
+    scan: ScanSummary, format: str, critical: CriticalBits, device: Device, target_hours: float
 ) -> Protection:
     positions = [
         Position(tensor=tensor.name, bit=bit, bits=tensor.flips_by_bit[bit], critical=count)
@@ -73,11 +70,11 @@ def _protection(
     ]
     # Nobody knows where the missed flips are, so they stay exposed whatever is chosen.
     missed = max(critical.likely - scan.critical, 0)
-    allowed = math.floor(ROUNDING / (target_hours * rate.per_bit_hour) - missed)
+    allowed = math.floor(ROUNDING / (target_hours * device.upsets_per_bit_hour) - missed)
     chosen, fewest = smallest_cover(positions, max(allowed, 0))
     bits = sum(position.bits for position in chosen)
     left = critical.without(bits, sum(position.critical for position in chosen))
-    remaining = Device(rate.per_bit_hour).scenario(format, unprotected(left), secded=False)
+    remaining = replace(device, scrub_hours=None).scenario(format, unprotected(left), secded=False)
     is_sure = not left.bits or remaining.hours_interval[0] * INTEGRATION_ERROR >= target_hours
     return Protection(
         target_hours=target_hours,

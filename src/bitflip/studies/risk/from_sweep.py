@@ -8,14 +8,14 @@ from bitflip.studies.risk import assumptions
 from bitflip.studies.risk.accumulated_flips import dose_after_secded, failure_curve
 from bitflip.studies.risk.critical import CONFIDENCE
 from bitflip.studies.risk.lifetime import Device
-from bitflip.studies.risk.summary import Risk, Scenario, UpsetRate
+from bitflip.studies.risk.summary import Risk, Scenario
 from bitflip.studies.sweep.summary import Curve, SweepSummary
 
 # Endless upsets leave random bits, half of them wrong, so they never reach a higher rate.
 HIGHEST_RATE = 0.5
 
 
-def risk_from_sweep(sweep: SweepSummary, rate: UpsetRate, scrub_hours: float | None) -> Risk:
+def risk_from_sweep(sweep: SweepSummary, device: Device) -> Risk:
     if sweep.faults not in ("flip", "secded"):
         raise BitflipError(
             f"This sweep's faults are {sweep.faults}, but an upset rate counts single bits that "
@@ -26,16 +26,12 @@ def risk_from_sweep(sweep: SweepSummary, rate: UpsetRate, scrub_hours: float | N
             "The counts of a SECDED sweep include check bits, whose number it does not record. "
             f"Sweep with {option('rates')} instead."
         )
-    device = Device(rate.per_bit_hour, scrub_hours)
-    return Risk(
+    return device.risk(
         model=sweep.model,
         study="sweep",
-        upset_rate=rate,
-        scrub_hours=scrub_hours,
         confidence=CONFIDENCE,
         exposure={curve.format: curve.exposure for curve in sweep.curves},
         scenarios=[s for curve in sweep.curves for s in _scenarios(curve, sweep.faults, device)],
-        protection=None,
         assumptions=[*assumptions.of_sweep(sweep), *assumptions.of_any(sweep)],
     )
 

@@ -7,13 +7,14 @@ analysis: minus the log of the chance to survive a dose. It keeps tiny chances p
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc
 
-from bitflip.studies.risk.summary import Scenario
+from bitflip.studies.risk.summary import Risk, Scenario, UpsetRate
 
 Numbers = NDArray[np.float64]
 Hazard = Callable[[Numbers], Numbers]
@@ -54,8 +55,15 @@ class Hazards:
 
 @dataclass(frozen=True)
 class Device:
-    upsets_per_bit_hour: float
+    rate: UpsetRate
     scrub_hours: float | None = None
+
+    @property
+    def upsets_per_bit_hour(self) -> float:
+        return self.rate.per_bit_hour
+
+    def risk(self, **found: Any) -> Risk:
+        return Risk(upset_rate=self.rate, scrub_hours=self.scrub_hours, **found)
 
     @property
     def dose_between_scrubs(self) -> float:
@@ -65,7 +73,7 @@ class Device:
         self, format: str, hazards: Callable[[float], Hazards], *, secded: bool
     ) -> list[Scenario]:
         """Without scrubs, and with them if it has any. `hazards` takes the dose between two."""
-        devices = [Device(self.upsets_per_bit_hour), *([self] if self.scrub_hours else [])]
+        devices = [replace(self, scrub_hours=None), *([self] if self.scrub_hours else [])]
         return [d.scenario(format, hazards(d.dose_between_scrubs), secded=secded) for d in devices]
 
     def scenario(self, format: str, hazards: Hazards, *, secded: bool) -> Scenario:

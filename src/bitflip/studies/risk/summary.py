@@ -189,7 +189,7 @@ class Risk(Readable):
     confidence: float
     exposure: dict[str, Exposure]
     scenarios: list[Scenario]
-    protection: Protection | None
+    protection: Protection | None = None
     assumptions: list[str]
 
     def headline(self) -> str:

@@ -52,12 +52,12 @@ def upset_rate_from(given: object) -> UpsetRate:
     return UpsetRate(text=text, source=source, per_bit_hour=rate)
 
 
-def scrub_hours_from(given: object) -> float:
+def hours_from(given: object, what: str) -> float:
     text = f"{given.total_seconds()} s" if isinstance(given, timedelta) else str(given)
     number, unit = _quantity(text)
     if unit not in HOURS_IN:
         raise BitflipError(
-            f"The scrub interval is {given!r}. Give a positive time with its unit, such as "
+            f"The {what} is {given!r}. Give a positive time with its unit, such as "
             "'10 s', '5 min', '1 hour' or '7 days'."
         )
     return number * HOURS_IN[unit]

@@ -9,11 +9,12 @@ import numpy as np
 
 from bitflip.backends.stored import Values
 from bitflip.statistics import exact_interval, stratified_share
+from bitflip.studies.outcomes import OutcomeShares, Share
 from bitflip.studies.scan.cells import EVERY, Cells, Chosen
 from bitflip.studies.scan.pair_sample import PairSample
 from bitflip.studies.scan.plan import ScanShard
 from bitflip.studies.scan.sampling import TIERS
-from bitflip.studies.scan.summary import OutcomeShares, ScanOutcomes, Share
+from bitflip.studies.scan.summary import ScanOutcomes
 
 TAIL = 0.025
 
@@ -51,9 +52,7 @@ class OutcomeCounts:
             self._share(chosen, *own) for own in zip(exact, self.hits, strict=True)
         )
         either = self._share(chosen, exact[0] + exact[1], self.hits[0] + self.hits[1])
-        low, high = either.interval
-        masked = Share(share=1 - either.share, interval=(1 - high, 1 - low))
-        return OutcomeShares(masked=masked, sdc=sdc, due=due, changed=changed)
+        return OutcomeShares.of(due, sdc, changed, either)
 
     def _share(self, chosen: Chosen, exact: Values, hits: Values) -> Share:
         """Each tier's cleared flips form a stratum, and so do its other estimates.
@@ -78,4 +77,4 @@ class OutcomeCounts:
         weights = size * (bits / np.maximum(tried, 1) / bits.sum())[:, None]
         below = np.hypot(share - fewest, np.linalg.norm(weights * (rate - low)))
         above = np.hypot(most - share, np.linalg.norm(weights * (high - rate)))
-        return Share(share=share, interval=(max(share - below, 0), min(share + above, 1)))
+        return Share.within(share, share - below, share + above)

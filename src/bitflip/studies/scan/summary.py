@@ -1,12 +1,12 @@
 """The answer of a scan, typed and in words."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import Field
 
 from bitflip.engine.rules import NAMES, Rule
+from bitflip.studies.outcomes import GroupedShares
 from bitflip.studies.summary import Exposure, Part, Summary
 from bitflip.studies.word_format import WordFormat
 from bitflip.tasks.scenes import Scene
@@ -94,53 +94,10 @@ class Tightening(Part):
         return f"the {self.shortcut} {done}{where}, since {cause[self.after]}"
 
 
-class Share(Part):
-    """The `interval` is at 95%. It has no width if every pair was run."""
-
-    share: float
-    interval: tuple[float, float]
-
-    def __str__(self) -> str:
-        low, high = map(percent, self.interval)
-        is_exact = self.interval[0] == self.interval[1]
-        return percent(self.share) + ("" if is_exact else f" ({low} to {high})")
-
-
-class OutcomeShares(Part):
-    """Of (flip, input) pairs. The first three add up to 1.
-
-    Attributes:
-        due: The output is not finite, or the model crashed.
-        sdc: The output is finite, and the answer differs from the clean model's.
-        changed: The answer differs or is missing, whether the output is finite or not.
-    """
-
-    masked: Share
-    sdc: Share
-    due: Share
-    changed: Share
-
-    def __str__(self) -> str:
-        return f"masked {self.masked}, SDC {self.sdc}, DUE {self.due}"
-
-
-class ScanOutcomes(OutcomeShares):
+class ScanOutcomes(GroupedShares):
     """`pairs_drawn` at random stand in for the rows that are not exact."""
 
     pairs_drawn: int
-    by_tensor: dict[str, OutcomeShares]
-    by_bit: dict[int, OutcomeShares]
-
-    def table(self, bits: int, tensors: int) -> list[list[str]]:
-        """For all flips, and then for so many bits and tensors, the least masked first."""
-
-        def least_masked(groups: Mapping[str, OutcomeShares]) -> list[tuple[str, OutcomeShares]]:
-            return sorted(groups.items(), key=lambda group: group[1].masked.share)
-
-        by_bit = least_masked({f"bit {bit}": shares for bit, shares in self.by_bit.items()})
-        groups = [("all", self), *by_bit[:bits], *least_masked(self.by_tensor)[:tensors]]
-        rows = ([name, *map(str, (s.masked, s.sdc, s.due, s.changed))] for name, s in groups)
-        return [["flips", "masked", "SDC", "DUE", "answer changed"], *rows]
 
     def source(self) -> str:
         pairs = counted(self.pairs_drawn, "random pair")

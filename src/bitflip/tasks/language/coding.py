@@ -20,7 +20,7 @@ from bitflip.tasks.base import Evaluation, Example, Runnable, Units
 from bitflip.tasks.criterion import Criterion
 from bitflip.tasks.language import stopping
 from bitflip.tasks.language.base import LanguageTask, digest_of
-from bitflip.tasks.language.generation import Generated, generate, would_repeat
+from bitflip.tasks.language.generation import Generated, Tokens, generate, would_repeat
 from bitflip.tasks.language.model import LanguageModel
 from bitflip.tasks.language.problems import Problem
 from bitflip.tasks.language.prompts import Prompt
@@ -78,6 +78,14 @@ class Coding(LanguageTask):
     @property
     def size(self) -> int:
         return sum(len(prompt.tokens) + 4 * self._limit for prompt in self.prompts)
+
+    @property
+    def openings(self) -> list[Tokens]:
+        return [prompt.tokens for prompt in self.prompts]
+
+    def continuation(self, model: Runnable, number: int) -> tuple[Generated, str]:
+        ((_, generated, text),) = self._written(LanguageModel(model.model), [number])
+        return generated, text
 
     def baseline(
         self, model: Runnable, batch_size: int, progress: bool | None
@@ -226,6 +234,16 @@ class Coding(LanguageTask):
     def _generate(
         self, model: LanguageModel, numbers: Sequence[int]
     ) -> Iterator[tuple[int, Attempt]]:
+        for number, generated, text in self._written(model, numbers):
+            if (number, text) not in self._verdicts:
+                prompt = self.prompts[number]
+                passed = self._sandbox.passes(prompt.problem, prompt.code + text)
+                self._verdicts[number, text] = passed
+            yield number, Attempt(generated, text, self._verdicts[number, text])
+
+    def _written(
+        self, model: LanguageModel, numbers: Sequence[int]
+    ) -> Iterator[tuple[int, Generated, str]]:
         prompts = [self.prompts[number] for number in numbers]
         ends = {self._end, *model.ends}
 
@@ -235,12 +253,7 @@ class Coding(LanguageTask):
 
         tokens = [prompt.tokens for prompt in prompts]
         for row, generated in generate(model, tokens, is_over, self.batch_size):
-            number, prompt = numbers[row], prompts[row]
-            text = prompt.completion(generated.tokens, ends)
-            if (number, text) not in self._verdicts:
-                passed = self._sandbox.passes(prompt.problem, prompt.code + text)
-                self._verdicts[number, text] = passed
-            yield number, Attempt(generated, text, self._verdicts[number, text])
+            yield numbers[row], generated, prompts[row].completion(generated.tokens, ends)
 
     def _judge(self, found: dict[int, Attempt]) -> Attempts:
         attempts = [found[number] for number in range(len(self.prompts))]

@@ -1,0 +1,1 @@
+"""How often a passing fault in an activation changes the answer."""
