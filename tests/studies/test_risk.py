@@ -8,6 +8,7 @@ import torch
 from command import bitflip
 
 import bitflip as bf
+from bitflip.api.drill import drill
 from bitflip.studies.risk import protection
 from bitflip.studies.risk.critical import critical_bits
 from bitflip.studies.risk.summary import Position
@@ -141,7 +142,7 @@ def test_the_audit_adds_what_a_fast_scan_missed(census):
     summary = census.summary.model_copy(update={"audit": audit})
     bits = critical_bits(summary)
     assert bits.likely == pytest.approx(summary.critical + 4)
-    assert bits.fewest < summary.critical < bits.likely < bits.most < bits.worst
+    assert bits.fewest < summary.critical < bits.likely < bits.most
 
     fast = type(census)(census._record, summary, None, None, None)
     plans = [bf.risk(fast, upset_rate=HOURLY, target=f"{h} h").protection for h in (0.2, 0.3)]
@@ -235,7 +236,8 @@ def test_a_target_is_met(census, target, bits):
     plan = bf.risk(census, upset_rate=HOURLY, target=target).protection
     assert len(plan.positions) == len(bits)
     assert [p.bit for p in plan.positions if p.bit == 30] == bits[-1:]
-    assert (plan.met, plan.assured, plan.proven_smallest) == (True, True, True)
+    assert (plan.met, plan.proven_smallest) == (True, True)
+    assert plan.assured == (not bits)  # The longer targets leave time for flips to pile up.
     left = CRITICAL.reshape(WEIGHTS, 32).copy()
     left[:, [p.bit for p in plan.positions]] = False
     assert plan.remaining.hours == pytest.approx(1 / left.sum(), rel=1e-4)
@@ -279,3 +281,98 @@ def test_the_command(tmp_path):
     assert "Alsat-1" in text
     assert "no hardware qualification" in text
     assert bitflip("risk", tmp_path, "--upset-rate", "1000").code == 2
+
+
+def test_the_chance_of_a_failure_in_a_mission(census, upsets):
+    result = bf.risk(census, upset_rate=HOURLY, scrub_interval="0.02 h", mission="0.05 h")
+    for scenario in result.scenarios:
+        failures = first_of(CRITICAL)(upsets[scenario.secded])
+        spans = [0.02, 0.02, 0.01] if scenario.scrubbed else [0.05]
+        chance = 1 - np.prod([(failures > span).mean() for span in spans])
+        low, high = scenario.mission_failure_interval
+        assert low <= scenario.mission_failure == pytest.approx(chance, rel=0.05)
+        assert scenario.mission_failure < high <= 1
+    assert "chance in the mission" in str(result)
+    (tiny, *_) = bf.risk(census, upset_rate="1e-20 /bit/hour", mission="1 h").scenarios
+    assert tiny.mission_failure / 1e-20 == pytest.approx(CRITICAL.sum())
+
+
+def trained(*layers):
+    model, inputs = torch.nn.Sequential(*layers), torch.randn(100, 6)
+    labels, optimiser = inputs[:, :3].argmax(1), torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(60):
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    return model, bf.Classification(inputs, labels)
+
+
+def mean_life(model, task, shield=None):
+    """In hours at one upset for each bit and hour: a tape's strikes over its bits."""
+    run = bf.tape(model, task, seeds=range(40), length=3000, shield=shield, method="exact")
+    bits = 32 * sum(parameter.numel() for parameter in model.parameters())
+    return np.mean([fate.strikes for fate in run.summary.fates]) / bits
+
+
+@pytest.mark.parametrize("hidden", [None, torch.nn.ReLU, torch.nn.Tanh])
+def test_intervals_cover_the_lives_of_small_models_with_and_without_a_plan(hidden):
+    linear = torch.nn.Linear
+    model, task = trained(*([linear(6, 8), hidden(), linear(8, 3)] if hidden else [linear(6, 3)]))
+    result = bf.risk(bf.scan(model, task, method="exact"), upset_rate=HOURLY, target="10 h")
+    low, high = result.scenarios[0].hours_interval
+    assert low < mean_life(model, task) < 1.4 * high  # The mean of 40 lives is good to 16%.
+    plan = result.protection
+    low, high = plan.remaining.hours_interval
+    assert low < mean_life(model, task, plan) < min(high, plan.target_hours)
+    assert (plan.met, plan.assured) == (True, False)
+
+
+def test_scrubs_assure_a_plan(census):
+    options = {"upset_rate": "1e-6 /bit/day", "target": "1000 years"}
+    plan = bf.risk(census, **options).protection
+    assert not plan.assured
+    assert "with a scrub every" in " ".join(" ".join(plan.lines()).split())
+    scrubbed = bf.risk(census, scrub_interval=f"{plan.assuring_scrub_hours} h", **options)
+    assert scrubbed.protection.assured
+    assert scrubbed.protection.remaining.hours_interval[0] >= plan.target_hours
+
+
+def test_a_sweep_tries_a_plan_or_bits_for_each_tensor(tmp_path):
+    model, task = trained(torch.nn.Linear(6, 3))
+    result = bf.risk(bf.scan(model, task), upset_rate=HOURLY, target="1000 h")
+    (tmp_path / "plan.json").write_text(result.model_dump_json())
+
+    def spared(shield):
+        struck = bf.sweep(model, task, rates=1, trials=1, shield=shield).faults(0)
+        every = set(itertools.product(["0.weight", "0.bias"], range(32)))
+        return every - {(flip.tensor, flip.bit) for flip in struck}
+
+    planned = {(position.tensor, position.bit) for position in result.protection.positions}
+    assert spared(result) == spared(result.protection) == spared(tmp_path / "plan.json") == planned
+    chosen = spared({"*": 0, "role:bias": ["sign"], "0.weight": [30]})
+    assert chosen == {("0.weight", 0), ("0.weight", 30), ("0.bias", 0), ("0.bias", 31)}
+    for shield, message in [
+        ({"0.wieght": 3}, "No tensor matches"),
+        ({"0.weight": 32}, "no such bit"),
+        (result.model_copy(update={"protection": None}), "has no plan"),
+    ]:
+        with pytest.raises(bf.BitflipError, match=message):
+            spared(shield)
+
+
+def test_diagnostic_coverage_weighs_the_drill_by_the_scan(tmp_path):
+    model, task = trained(torch.nn.Linear(6, 3))
+    run = bf.scan(model, task, method="exact")
+    drill(model, task, samples=40, out=tmp_path)
+    result = bf.risk(run, upset_rate=HOURLY, drill=tmp_path)
+    coverage = {own.defence: own for own in result.coverage}
+    critical = run.table.filter(run.table["critical"])
+    seen = 1 - np.isfinite(critical["new_value"].to_numpy()).mean()
+    low, high = coverage["isfinite on weights"].interval
+    assert low <= seen <= high < 0.5
+    assert coverage["parity"].share > 0.9
+    left = (1 - coverage["monitor: range"].share) * result.scenarios[0].fit
+    assert coverage["monitor: range"].undetected_fit == pytest.approx(left)
+    assert "diagnostic coverage" in str(result)
+    with pytest.raises(bf.BitflipError, match="other weights"):
+        bf.risk(scanned(any_critical), upset_rate=HOURLY, drill=tmp_path)

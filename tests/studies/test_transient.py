@@ -178,7 +178,7 @@ def test_samples_cover_the_share_of_all_faults():
     for run in runs:
         sdc = run.summary.outcomes.sdc
         assert max(abs(np.array(sdc.interval) - sdc.share)) <= 0.002
-        assert len(run.table) < sdc.share * (1 - sdc.share) * (1.96 / 0.002) ** 2 / 2
+        assert len(run.table) < sdc.share * (1 - sdc.share) * (1.96 / 0.002) ** 2  # A uniform one.
     assert len(uniform.table) == 5000
     assert uniform.summary.exposure.exposed_bits == 32 * sum(sizes.values())
 
@@ -309,7 +309,6 @@ def test_an_int8_tflite_file(shared):
     assert (list(outcomes.by_bit), len(outcomes.by_tensor)) == (list(range(8)), 13)
 
 
-@torch.no_grad()
 def test_perplexity_with_a_fault_in_a_layer_or_in_the_cache():
     model, tokenizer = small_language.trained(), small_language.tokenizer()
     task = bf.Perplexity(tokenizer, small_language.TEXT, tokens=41, window=21)

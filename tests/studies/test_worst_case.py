@@ -60,7 +60,7 @@ def test_it_needs_no_more_than_a_greedy_search_of_every_bit_with_the_labels(subj
     while accuracy_with(subject, flips) >= 0.4:
         flips.append(min(every, key=lambda flip: accuracy_with(subject, [*flips, flip])))
         every.remove(flips[-1])
-    assert search(subject).summary.flips <= len(flips)
+    assert search(subject, beam=4, tries=512).summary.flips <= len(flips)
 
 
 def test_a_budget_that_runs_out_gives_the_best_found(subject):

@@ -16,9 +16,10 @@ from bitflip.errors import BitflipError, checked_count
 from bitflip.faults.flips import FlipList, Flips
 from bitflip.faults.streams import random_keys
 from bitflip.files import write_text
+from bitflip.formats.layout import kind_of_bit
 from bitflip.guard.drill.defences import Defences
-from bitflip.guard.drill.kinds import KINDS, Fault, draw, kind_of
-from bitflip.guard.drill.result import Drill
+from bitflip.guard.drill.kinds import KINDS, Fault, draw
+from bitflip.guard.drill.result import RESULT, Drill
 from bitflip.guard.monitor import WINDOW, QuietMonitor
 from bitflip.outputs import check_folder, make_folder
 from bitflip.progress import announce, progress_bar
@@ -28,7 +29,7 @@ from bitflip.runs.manifest import MANIFEST
 from bitflip.tasks.base import Task
 from bitflip.tasks.score import as_task
 
-REPORT, RESULT = "report.html", "drill.json"
+REPORT = "report.html"
 MOST_PROFILED = 2_000
 DRAWS_PER_SAMPLE = {"top exponent": 3, "burst": 15, "mantissa": 50}
 """Random faults to scan for each critical one wanted. Mantissas have too few to search far."""
@@ -126,7 +127,7 @@ def _chosen(storage: Storage, flips: FlipList) -> Plan:
     resolved = storage.resolve(Flips.of(flips))
     if not resolved:
         raise BitflipError("The list of flips is empty. Name at least one, or leave it out.")
-    return [(kind_of(storage[f.tensor].layout, f.bit), "chosen", (f,)) for f in resolved]
+    return [(kind_of_bit(storage[f.tensor].layout.fields, f.bit), "chosen", (f,)) for f in resolved]
 
 
 def _sampled(

@@ -15,6 +15,7 @@ from bitflip.api.options import (
 from bitflip.api.run import Run
 from bitflip.api.run_study import run_study
 from bitflip.api.settings import checked_format
+from bitflip.api.shields import ShieldSource, shield_from
 from bitflip.backends.chosen_bits import Bits, bit_list
 from bitflip.errors import BitflipError, checked_count, checked_list
 from bitflip.faults.models import fault_model_named
@@ -40,7 +41,7 @@ def sweep(
     seed: int = 0,
     faults: str = "flip",
     bits: Bits | None = None,
-    shield: Bits | None = None,
+    shield: ShieldSource | None = None,
     method: Literal["exact", "fast"] = "exact",
     **shared: Unpack[SharedOptions],
 ) -> Run[SweepSummary]:
@@ -57,7 +58,8 @@ def sweep(
         seed: Fixes the faults.
         faults: What a strike does: "flip", "stuck-at-0", "stuck-at-1", "burst-N" or "secded".
         bits: The bits of each word that can be struck, by number or field. By default, all.
-        shield: Bits that cannot be struck, likewise.
+        shield: Bits that cannot be struck, likewise. Also a dict of those by tensor, or the plan
+            of `bf.risk`.
         method: "exact" scores each trial on every input. "fast" draws the same faults, and stops
             a trial once random inputs have settled its verdict.
     """
@@ -75,7 +77,7 @@ def sweep(
         seed=checked_count(seed, "seed", 0),
         faults=faults,
         bits=bit_list(bits, "bits"),
-        shield=bit_list(shield, "shield"),
+        shield=shield_from(shield),
         is_fast=checked_choice(method, "method", ("exact", "fast")) == "fast",
     )
     return run_study(Sweep, request, model, task, **shared)

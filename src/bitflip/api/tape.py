@@ -14,7 +14,7 @@ from bitflip.api.options import (
 from bitflip.api.run import Run
 from bitflip.api.run_study import run_study
 from bitflip.api.settings import checked_format
-from bitflip.backends.chosen_bits import Bits, bit_list
+from bitflip.api.shields import ShieldSource, shield_from
 from bitflip.errors import BitflipError, checked_count, checked_list
 from bitflip.spelling import option_name
 from bitflip.studies.tape.study import TapeRequest, TapeStudy
@@ -31,7 +31,7 @@ def tape(
     seeds: int | Iterable[int] = range(7),
     length: int = 500_000,
     format: str | None = None,
-    shield: Bits | None = None,
+    shield: ShieldSource | None = None,
     method: Literal["fast", "exact"] = "fast",
     look_back: int | None = None,
     **shared: Unpack[SharedOptions],
@@ -44,7 +44,8 @@ def tape(
         seeds: One for each tape.
         length: The strikes on a tape.
         format: How the weights are stored. By default, as the model's own dtype.
-        shield: Bits whose strikes do nothing, by number or field.
+        shield: Bits whose strikes do nothing, by number or field. Also a dict of those by
+            tensor, or the plan of `bf.risk`.
         method: "exact" tries every prefix, which proves that the answer is the first.
         look_back: The most evaluations for a seed to spend on earlier prefixes, where the score
             may have dipped and recovered. By default, about half a minute's worth.
@@ -53,7 +54,7 @@ def tape(
         seeds=_seed_list(seeds),
         length=checked_count(length, "length"),
         format=checked_format(format),
-        shield=bit_list(shield, "shield"),
+        shield=shield_from(shield),
         method=checked_choice(method, "method", ("fast", "exact")),
         look_back=None if look_back is None else checked_count(look_back, "look_back", 0),
     )

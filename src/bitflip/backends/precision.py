@@ -4,7 +4,6 @@ torch has two sets of switches, and raises where an old one is read that the new
 A new one that is "none" follows its backend's, and that one the generic switch.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -12,6 +11,7 @@ from functools import partial
 import torch
 
 from bitflip.backends.undo import undoing
+from bitflip.locks import ForkSafeLock
 from bitflip.torch_internals import HAS_FP32_SWITCHES, fp32_precision, set_fp32_precision
 
 PARENTS = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
@@ -21,7 +21,7 @@ CUDNN = (("cuda", "conv"), ("cuda", "rnn"))
 Switch = tuple[str, str]
 Later = Callable[[Callable[[], object]], None]
 
-_LOCK = threading.Lock()
+_LOCK = ForkSafeLock()
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[None]:

@@ -97,12 +97,13 @@ class Storage:
             return self._roles[tensor.weight]
         return "zero_point" if tensor.name.rpartition(":")[2] in OFFSETS else "scale"
 
+    def matching(self, glob: str) -> list[StoredTensor]:
+        return select(glob, self._by_name, self.backend, self.role_of)
+
     def chosen(self) -> list[StoredTensor]:
         """The tensors that the options choose, in the model's order. There may be none."""
         if globs := self._expose or self._encode:
-            chosen = {
-                t for g in globs for t in select(g, self._by_name, self.backend, self.role_of)
-            }
+            chosen = {tensor for glob in globs for tensor in self.matching(glob)}
         else:
             weights = self.encoded or _parameters(self.backend.weights)
             chosen = {self._by_name[weight.name] for weight in weights}

@@ -32,7 +32,10 @@ Metric = Annotated[
 Weights = Annotated[Path | None, Option(help="A checkpoint or safetensors file for the model.")]
 Out = Annotated[Path | None, Option(help="A folder for the run and its report. It can resume.")]
 Format = Annotated[str | None, Option(help="How the weights are stored.")]
-Shield = Annotated[str | None, Option(help="Bits or fields that cannot be struck.")]
+Shield = Annotated[
+    str | None,
+    Option(help="Bits that cannot be struck: 30, exponent, fc.weight=30, or a risk's plan.json."),
+]
 Sandbox = Annotated[
     bool, Option(help="HumanEval: --no-sandbox runs the model's code with your own rights.")
 ]
@@ -54,6 +57,22 @@ def parsed(
         return None if items is None else list(map(parse, items))
     except ValueError:
         raise BitflipError(f"{flag} is {text!r}. Give {wanted}.") from None
+
+
+def shield_in(text: str | None) -> Path | list[str] | dict[str, list[str]] | None:
+    """
+    >>> shield_in("30, fc.bias=sign, fc.bias=29")
+    {'*': ['30'], 'fc.bias': ['sign', '29']}
+    """
+    if text and text.lower().endswith(".json"):
+        return Path(text)
+    if not text or "=" not in text:
+        return split(text)
+    bits: dict[str, list[str]] = {}
+    for item in split(text) or []:
+        name, _, bit = item.rpartition("=")
+        bits.setdefault(name.strip() or "*", []).append(bit.strip())
+    return bits
 
 
 def whole_numbers(text: str | None, flag: str) -> list[int] | None:

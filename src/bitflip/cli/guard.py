@@ -52,3 +52,18 @@ def check(
 
 
 app.command()(drill)
+
+
+@app.command()
+def export(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="The file that the device holds in memory.")
+    ],
+    out: Annotated[Path, typer.Option(help="The folder for bitflip_guard.c and its header.")],
+    as_json: common.Json = False,
+) -> None:
+    """Write C99 that finds and repairs flips in this file's bytes, for a microcontroller."""
+    from bitflip.api.firmware import export_guard
+
+    paths = list(map(str, export_guard(model, out)))
+    print(json.dumps({"files": paths}) if as_json else printable("\n".join(paths)))

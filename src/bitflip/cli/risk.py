@@ -20,6 +20,12 @@ def risk(
     target: Annotated[
         str | None, Option(help="Find the bits to protect for, say, '10 FIT' or '1000 years'.")
     ] = None,
+    mission: Annotated[
+        str | None, Option(help="Add the chance of a failure within, say, '5 years'.")
+    ] = None,
+    drill: Annotated[
+        Path | None, Option(help="Add each defence's diagnostic coverage, from this drill.")
+    ] = None,
     activation_time: Annotated[
         str | None, Option(help="Transient study: an activation's time in memory, such as '2 ms'.")
     ] = None,
@@ -36,6 +42,8 @@ def risk(
         upset_rate=upset_rate,
         scrub_interval=scrub_interval,
         target=target,
+        mission=mission,
+        drill=drill,
         activation_time=activation_time,
         inference_interval=inference_interval,
     )

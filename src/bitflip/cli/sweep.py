@@ -57,7 +57,7 @@ def sweep(
         seed=seed,
         faults=faults,
         bits=common.split(bits),
-        shield=common.split(shield),
+        shield=common.shield_in(shield),
         method=method,
     )
     if min_tolerated_rate is not None:

@@ -27,7 +27,7 @@ def tape(
         seeds=common.whole_numbers(seeds, "--seeds"),
         length=length,
         format=format,
-        shield=common.split(shield),
+        shield=common.shield_in(shield),
         method=method,
         look_back=look_back,
     )

@@ -1,6 +1,5 @@
 """Keeping alarms and repairs away from a model while a study flips its bits on purpose."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,9 +8,10 @@ from typing import Self
 from torch import nn
 
 from bitflip.backends.undo import undoing
+from bitflip.locks import ForkSafeLock
 from bitflip.torch_internals import forward_hooks
 
-_COUNTING = threading.Lock()
+_COUNTING = ForkSafeLock()
 _PATROLS: list["Patrol"] = []
 _STUDIED: dict[object, set[int]] = {}
 """The identities of the tensors and their modules in each `unwatched` block that is open."""
@@ -28,7 +28,7 @@ class Patrol:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._turn = threading.Lock()
+        self._turn = ForkSafeLock()
 
     def __enter__(self) -> Self:
         _PATROLS.append(self)

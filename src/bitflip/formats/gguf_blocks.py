@@ -78,7 +78,8 @@ def _in_runs(byte: int, words: int, bits: int, run: int) -> Places:
     """`run` bytes hold as many words in their lowest bits, then the next words above those."""
     rounds, within = np.divmod(np.arange(words), run)
     runs, layer = np.divmod(rounds, 8 // bits)
-    return np.add.outer(8 * (byte + runs * run + within) + layer * bits, np.arange(bits))
+    starts: Places = 8 * (byte + runs * run + within) + layer * bits
+    return starts[:, None] + np.arange(bits)
 
 
 def _six_bits(half: int) -> Places:

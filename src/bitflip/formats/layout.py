@@ -1,6 +1,6 @@
 """The bits of a stored word, and what each of them is for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -48,3 +48,10 @@ class Layout:
         """
         wanted = set(chosen)
         return [bit for bit, field in enumerate(self.fields) if wanted & {bit, field}]
+
+
+def kind_of_bit(fields: Sequence[str], bit: int) -> str:
+    """Its field, with the exponent's top bit set apart: that one does most of the harm."""
+    if fields[bit] != "exponent":
+        return fields[bit]
+    return "other exponent" if "exponent" in fields[bit + 1 :] else "top exponent"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,12 +18,18 @@ IF_INTENDED = "If that was intended, call accept()"
 
 
 class Checksums:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._order = MemoryOrder(tensor)
+    """`like` has the tensor's dtype, shape and strides, and no values."""
+
+    def __init__(self, like: torch.Tensor, parity: Parity) -> None:
+        self.like, self.parity, self._order = like, parity, MemoryOrder(like)
         self.form_of = self._order.form_of
-        self.form = self.form_of(tensor)
-        self.parity = Parity(self._order.octets(tensor))
+        self.form = self.form_of(like)
         self._view: tuple[torch.Tensor, Octets] | None = None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return cls(like, Parity.of(MemoryOrder(like).octets(tensor)))
 
     def looks_intact(self, tensor: torch.Tensor, *, deep: bool) -> bool:
         if (octets := self._octets_of(tensor)) is None:
@@ -66,7 +73,7 @@ class Checksums:
             _invert(weight, flips)
             return None
         if is_guard_damaged:
-            self.parity = Parity(octets(weight.tensor))
+            self.parity = Parity.of(octets(weight.tensor))
         return flips
 
     def replace(self, weight: Weight, copy: torch.Tensor) -> bool:

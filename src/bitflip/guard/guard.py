@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -20,6 +20,8 @@ from bitflip.guard.backup import Backup
 from bitflip.guard.checksums import IF_INTENDED, Checksums
 from bitflip.guard.findings import Alarm, Finding, log
 from bitflip.guard.memory import form_of, live_weights, tensor_identities
+from bitflip.guard.state import read_state, write_state
+from bitflip.locks import ForkSafeLock
 from bitflip.text import listed, nearest
 
 
@@ -34,10 +36,7 @@ class Guard:
     """
 
     def __init__(self, model: nn.Module, *, ignore: Globs | None = None) -> None:
-        self._model = model
-        self._lock = threading.RLock()
-        self._updates: list[tuple[int, list[str]]] = []  # The thread and globs of each open one.
-        self._identities: list[Any] | None = None
+        self._start(model)
         weights, unreachable = live_weights(model)
         self._ignore = _checked_globs(ignore or None, "ignore", weights, unreachable)
         if unguarded := [name for name in unreachable if not _matches([name], self._ignore)]:
@@ -47,9 +46,28 @@ class Guard:
                 BitflipWarning,
                 stacklevel=2,
             )
-        self._checksums = {name: Checksums(w.tensor) for name, w in self._weights().items()}
+        self._checksums = {name: Checksums.of(w.tensor) for name, w in self._weights().items()}
         if not self._checksums:
             raise BitflipError("There is no tensor to guard. Give a model that has weights.")
+
+    @classmethod
+    def load(cls, model: nn.Module, path: str | os.PathLike[str]) -> Self:
+        """The guard that `save` wrote. It also finds the flips that came before this call."""
+        guard = cls.__new__(cls)
+        guard._start_from(model, Path(path))  # noqa: SLF001
+        return guard
+
+    @explaining_os_errors()
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the parity and the hashes, to a new file or over an earlier one.
+
+        Raises:
+            Alarm: The model no longer matches them, and nothing was written.
+        """
+        with self._lock:
+            if findings := self.check(deep=True):
+                raise Alarm(findings)
+            write_state(Path(path), self._checksums, self._ignore)
 
     @property
     def nbytes(self) -> int:
@@ -134,6 +152,29 @@ class Guard:
                 self._updates.pop()
             self._accept(globs)
 
+    def _start(self, model: nn.Module) -> None:
+        self._model = model
+        self._lock = ForkSafeLock()
+        self._updates: list[tuple[int, list[str]]] = []  # The thread and globs of each open one.
+        self._identities: list[Any] | None = None
+
+    def _start_from(self, model: nn.Module, path: Path) -> None:
+        self._start(model)
+        self._checksums, self._ignore = read_state(path)
+        weights = self._weights()
+        for name in self._checksums | weights:
+            if change := self._change_of_form(name, weights):
+                raise BitflipError(
+                    f"{path} was saved for another model: {name} {change}. Load the model just "
+                    "as it was then, or save its own guard."
+                )
+
+    def _change_of_form(self, name: str, weights: dict[str, Weight]) -> str | None:
+        checksums, weight = self._checksums.get(name), weights.get(name)
+        describe = checksums.form_of if checksums else form_of
+        was, now = checksums and checksums.form, weight and describe(weight.tensor)
+        return None if was == now else f"was {was or 'absent'}, and is {now or 'absent'}"
+
     @property
     def _is_updating_here(self) -> bool:
         """Whether this thread is inside `updating()`."""
@@ -141,7 +182,8 @@ class Guard:
 
     def _repair_before_update(self, globs: list[str]) -> None:
         # What an enclosing update has changed is no damage.
-        changing = [glob for _, own in self._updates for glob in own]
+        here = threading.get_ident()  # After a fork, another thread's stays open for ever.
+        changing = [glob for thread, own in self._updates if thread == here for glob in own]
         names = {name: [name] for name in self._checksums}
         names |= {name: _names_of(weight) for name, weight in self._weights().items()}
         chosen = [
@@ -162,7 +204,7 @@ class Guard:
                 del self._checksums[name]
         for name, weight in weights.items():
             if _matches(_names_of(weight), globs):
-                self._checksums[name] = Checksums(weight.tensor)
+                self._checksums[name] = Checksums.of(weight.tensor)
 
     def _weights(self) -> dict[str, Weight]:
         identities = tensor_identities(self._model)
@@ -195,11 +237,8 @@ class Guard:
             weights = self._weights() if suspects else {}
             for name in suspects:
                 checksums, weight = self._checksums.get(name), weights.get(name)
-                describe = checksums.form_of if checksums else form_of
-                was, now = checksums and checksums.form, weight and describe(weight.tensor)
-                if was != now:
-                    message = f"it was {was or 'absent'}, and is {now or 'absent'}. {IF_INTENDED}"
-                    findings.append(Finding("form", name, message))
+                if change := self._change_of_form(name, weights):
+                    findings.append(Finding("form", name, f"it {change}. {IF_INTENDED}"))
                 elif checksums and weight:
                     if repair and (flips := checksums.undo(weight)) is not None:
                         repaired += flips

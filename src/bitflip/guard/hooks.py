@@ -1,7 +1,6 @@
 """The forward hooks of a monitor."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,9 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 from bitflip.engine.watchers import Watcher
+from bitflip.locks import ForkSafeLock
 from bitflip.torch_internals import forward_hooks, skip_hook_guards_setting
 
-_LOCK = threading.Lock()
+_LOCK = ForkSafeLock()
 _earlier_settings: list[Any] = []
 
 

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import threading
 import time
 import warnings
 from collections import deque
@@ -21,6 +20,7 @@ from bitflip.guard.collapse import CollapseTest, predictions_in
 from bitflip.guard.findings import Alarm, Finding, log
 from bitflip.guard.hooks import Hook, Range, activations_in, hooked
 from bitflip.guard.profile import OUTPUT, Profile, batches_of
+from bitflip.locks import ForkSafeLock
 from bitflip.tasks.logits import OutputReader, read_logits
 from bitflip.text import counted, listed
 
@@ -97,7 +97,7 @@ class Monitor:
         self._reader = output
         self._on_finding = on_finding
         self._hooks, self._is_attached = ExitStack(), False
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._findings: deque[Finding] = deque(maxlen=FINDINGS_KEPT)
         self._counts = dict.fromkeys(("calls", "predictions", *CHECKS), 0)
         self._logged_at: dict[tuple[str, str], float] = {}

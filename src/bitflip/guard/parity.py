@@ -8,7 +8,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator
 from itertools import islice, permutations, product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numba
 import numpy as np
@@ -83,18 +83,39 @@ class Diagnosis(NamedTuple):
     is_guard_damaged: bool
 
 
+class Tables(NamedTuple):
+    rows: Words
+    columns: Words
+    digests: Octets
+
+
 class Parity:
-    def __init__(self, octets: Octets) -> None:
-        words = len(octets) // 8 + 1
-        square = words / math.ceil(words / MOST_WORDS_PER_BLOCK)
-        self._width = width = VECTOR * math.ceil(math.sqrt(square) / VECTOR)
-        self.rows = np.zeros(math.ceil(words / width), np.uint64)
-        self.columns = np.zeros((math.ceil(len(self.rows) / width), width), np.uint64)
-        self.rows, self.columns = _syndromes(octets, self.rows, self.columns)
-        digests = b"".join(self._digest(octets, block) for block in range(len(self.columns)))
-        self.digests = np.frombuffer(digests, np.uint8).reshape(-1, 32).copy()
+    def __init__(self, tables: Tables) -> None:
+        self.rows, self.columns, self.digests = tables
+        self._width = self.columns.shape[1]
         # A second copy, since a flip in the only one would block every repair and reload.
         self.spare_digests = self.digests.copy()
+        # Compiled here and now: a process that forks while a scrubber compiles has a dead compiler.
+        nothing, parity = np.zeros(0, np.uint8), np.zeros((1, VECTOR), np.uint64)
+        for kernel in _agree, _syndromes:
+            kernel(nothing, parity[0, :1], parity)
+
+    @classmethod
+    def of(cls, octets: Octets) -> Self:
+        words = len(octets) // 8 + 1
+        square = words / math.ceil(words / MOST_WORDS_PER_BLOCK)
+        width = VECTOR * math.ceil(math.sqrt(square) / VECTOR)
+        rows = np.zeros(math.ceil(words / width), np.uint64)
+        columns = np.zeros((math.ceil(len(rows) / width), width), np.uint64)
+        size = 8 * width**2
+        blocks = (octets[n * size : (n + 1) * size].data for n in range(len(columns)))
+        digests = np.array([list(hashlib.sha256(block).digest()) for block in blocks], np.uint8)
+        rows, columns = _syndromes(octets, rows, columns)
+        return cls(Tables(rows, columns, digests))
+
+    @property
+    def tables(self) -> Tables:
+        return Tables(self.rows, self.columns, self.digests)
 
     @property
     def nbytes(self) -> int:

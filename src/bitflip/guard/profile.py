@@ -123,7 +123,7 @@ def batches_of(source: Any, size: int | None) -> Iterator[Inputs]:
     if isinstance(source, DataLoader):
         yield from (Inputs.of(_without_labels(batch)) for batch in source)
         return
-    inputs = source if isinstance(source, Inputs) else Inputs.of(source)
+    inputs = Inputs.of(source)
     yield from (inputs[rows] for rows in inputs.batches(size or inputs.default_batch_size()))
 
 

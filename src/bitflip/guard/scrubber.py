@@ -14,6 +14,7 @@ from bitflip.guard.guard import Guard
 
 SECONDS_BETWEEN_RESTS = 0.002
 SECONDS_BETWEEN_RETRIES = 0.05
+LONGEST_REST_SECONDS = 10.0
 COUNTERS = ("passes", "findings", "repaired_flips", "damaged_tensors", "errors", "busy_seconds")
 
 
@@ -25,10 +26,11 @@ class Scrubber:
     """A thread that walks a guard's tensors for ever, inside a `with` block or from `start`.
 
     It waits while a scan, sweep, tape or drill flips those tensors, but not for `bf.inject`.
+    No thread lives through a fork: call `start` again in each worker.
 
     Args:
         guard: Change its model's weights only inside `guard.updating()`, or they may be undone.
-        budget: The share of the time that the thread works.
+        budget: The share of the time that the thread works. It never rests for over ten seconds.
         repair: Whether to undo flips, or only to report them.
         deep_every: Every so many passes also hash the tensors.
         on_finding: Called in the thread with each new finding, before any repair.
@@ -166,16 +168,19 @@ class Scrubber:
         return False
 
     def _call(self, callback: Callable[[Any], object] | None, argument: object) -> None:
+        """Its time is the user's, and earns the thread no rest."""
+        start = time.thread_time()
         try:
             if callback:
                 callback(argument)
         except Exception:
             self._counters["errors"] += 1
             log.exception("A scrubber's callback failed.")
+        self._turn_start += time.thread_time() - start
 
     def _rest(self) -> None:
         """Sleep for long enough that the work since the last rest stays within the budget."""
         if (busy := time.thread_time() - self._turn_start) >= SECONDS_BETWEEN_RESTS:
             self._counters["busy_seconds"] += busy
             self._turn_start += busy
-            self._stopping.wait(busy * (1 / self._budget - 1))
+            self._stopping.wait(min(busy * (1 / self._budget - 1), LONGEST_REST_SECONDS))

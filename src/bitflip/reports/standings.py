@@ -33,7 +33,7 @@ class Ranking(NamedTuple):
 
 def _of_scan(scan: ScanSummary) -> Standing:
     counts = critical_bits(scan)
-    fewest, most = math.floor(counts.fewest), math.ceil(counts.worst)
+    fewest, most = math.floor(counts.fewest), math.ceil(counts.most)
     found = round(scan.critical_share * counts.bits)
     share = f"{percent(scan.critical_share)} of {counts.bits:,}"
     if fewest == most:

@@ -24,6 +24,8 @@ class Inputs:
     @classmethod
     def of(cls, source: Any) -> Self:
         """Take a tensor or an array, a dict of them as keywords, or a tuple as arguments."""
+        if isinstance(source, cls):
+            return source
         if isinstance(source, Mapping):
             inputs = cls((), {str(k): as_tensor(v, f"input {k!r}") for k, v in source.items()})
         else:

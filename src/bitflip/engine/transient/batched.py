@@ -16,7 +16,7 @@ from bitflip.formats.layout import Words
 from bitflip.formats.plain import to_words
 from bitflip.tasks.base import BatchedTask
 
-BYTES_PER_BLOCK = 2**28
+BYTES_PER_BLOCK, BATCHES_PER_BLOCK = 2**29, 4
 
 
 class BatchedStriker(Striker):
@@ -45,7 +45,7 @@ class BatchedStriker(Striker):
         self._exposed = activations
         stored = (own for own in self.activations.values() if own.is_stored)
         fitting = BYTES_PER_BLOCK // sum(own.size * own.dtype.itemsize for own in stored)
-        rows = min(self._task.default_batch_size(), fitting)
+        rows = min(BATCHES_PER_BLOCK * self._task.default_batch_size(), fitting)
         self.inputs_per_block = max(rows // self._rows_per_input, 1)
 
     def sizes(self, activation: Activation) -> Index:

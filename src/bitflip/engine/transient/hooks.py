@@ -76,7 +76,7 @@ class HookStriker(BatchedStriker):
 
 
 def _split(value: torch.Tensor, axis: int, count: int) -> torch.Tensor:
-    return value.unflatten(axis, (count, -1)).movedim(axis, 0)
+    return torch.unflatten(value, axis, (count, -1)).movedim(axis, 0)
 
 
 def _batch_axis(together: torch.Tensor | None, last: torch.Tensor) -> int | None:

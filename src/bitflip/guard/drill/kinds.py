@@ -7,7 +7,7 @@ import numpy as np
 from bitflip.backends.stored import StoredTensor
 from bitflip.faults.flips import Flip
 from bitflip.faults.streams import Stream
-from bitflip.formats.layout import Layout
+from bitflip.formats.layout import kind_of_bit
 
 Fault = tuple[Flip, ...]
 """Bits that flip together."""
@@ -16,17 +16,14 @@ KINDS = ("sign", "top exponent", "other exponent", "mantissa", "integer", "burst
 LONGEST_BURST = 8
 
 
-def kind_of(layout: Layout, bit: int) -> str:
-    field = layout.fields[bit]
-    if field != "exponent":
-        return field
-    return "top exponent" if bit == layout.select(["exponent"])[-1] else "other exponent"
-
-
 def draw(tensors: Sequence[StoredTensor], kind: str, count: int, seed: int) -> list[Fault]:
     """Uniformly over the bits of that kind, with repeats. A longer draw begins with a shorter."""
     bits = [
-        [bit for bit in range(t.layout.bits) if kind in ("burst", kind_of(t.layout, bit))]
+        [
+            bit
+            for bit in range(t.layout.bits)
+            if kind in ("burst", kind_of_bit(t.layout.fields, bit))
+        ]
         for t in tensors
     ]
     edges = np.cumsum([0, *(t.size * len(own) for t, own in zip(tensors, bits, strict=True))])

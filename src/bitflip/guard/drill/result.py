@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, computed_field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, computed_field
 
+from bitflip.errors import BitflipError
 from bitflip.faults.flips import Flip
+from bitflip.files import read_bytes
 from bitflip.guard.drill.kinds import KINDS
 from bitflip.statistics import exact_interval
 from bitflip.text import columns, counted, listed, percent
@@ -19,6 +22,7 @@ ON_OUTPUTS = {
 """Each with the monitor's counter."""
 DEFENCES = (*ON_WEIGHTS, *ON_OUTPUTS)
 TAIL = 0.025
+RESULT = "drill.json"
 
 Rows = list[list[str]]
 
@@ -181,3 +185,11 @@ def _share(defence: str, trials: Sequence[Trial]) -> Share:
     caught = sum(defence in trial.caught_by for trial in trials)
     low, high = exact_interval(caught, len(trials), TAIL)
     return Share(count=caught, of=len(trials), low=float(low), high=float(high))
+
+
+def read_drill(path: Path) -> Drill:
+    """From its folder, or from the file in it."""
+    try:
+        return Drill.model_validate_json(read_bytes(path / RESULT if path.is_dir() else path))
+    except ValidationError:
+        raise BitflipError(f"{path} is no drill. Name the folder that one has written.") from None

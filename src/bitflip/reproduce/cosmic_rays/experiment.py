@@ -52,9 +52,9 @@ def run(
             backend, task, out=out / name, progress=progress, device=device, **sizes, **storage
         ).summary
 
-    halves = {name: tapes(name, format="float16", shield=bits) for name, bits in SHIELDS.items()}
+    bare, shielded = (tapes(name, format="float16", shield=bits) for name, bits in SHIELDS.items())
     quantized = {name: tapes(name, format=name, scales=True) for name in protocol.formats}
-    result = Result(protocol=protocol, quantized=quantized, **halves)
+    result = Result(protocol=protocol, quantized=quantized, unshielded=bare, shielded=shielded)
     traces = [trace_figure(summary, f"{title}: ") for title, summary in result.tapes.items()]
     figures = [survival_figure(result.tapes), *traces]
     FOLDER.finish(out, result, page(result, figures, result.shielded.limits()))

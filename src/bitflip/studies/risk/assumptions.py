@@ -8,29 +8,30 @@ from bitflip.studies.transient.summary import TransientSummary
 from bitflip.text import counted
 
 NO_QUALIFICATION = "This is an estimate from injected faults, and no hardware qualification."
+OF_A_DRILL = (
+    "Coverage weighs the drill's critical single flips of each kind by the scan's counts. A kind "
+    "of which the drill found none counts as missed. A check of the weights notices a flip only "
+    "when it next runs, and the answers until then may be wrong."
+)
 
 
 def of_scan(scan: ScanSummary, *, is_listed: bool, has_target: bool) -> list[str]:
     applicable = {
         f"Only the {counted(scan.flips, 'listed bit')} can flip. The rest add a risk that is not "
         "counted, and the list is not taken for a sample of them.": is_listed,
-        "A scan tries flips alone. Here the model fails when a critical bit is wrong, and harmless "
-        "flips stay harmless together, which flatters it as they pile up. The worst case assumes "
-        "instead that any two wrong bits break it. A sweep measures what lies between.": True,
+        "A scan tries flips alone, and so does the estimate, which flatters the model as harmless "
+        "flips pile up. The interval allows for that: at its bottom, any two wrong bits break the "
+        "model. A sweep measures what lies between.": True,
         "No critical flip was seen, so there is a bound and no estimate.": not scan.critical,
-        "The fast method can miss critical flips. The interval takes its audit's bound for large "
-        "steps and its estimate for small ones; the worst case takes the bound for all.": bool(
-            scan.audit and scan.audit.missed_flips_bound is None
-        ),
         "The fast method can miss critical flips. The interval takes its audit's bound.": bool(
-            scan.audit and scan.audit.missed_flips_bound is not None
+            scan.audit
         ),
         "The audit is scaled up from the sample, which is approximate.": bool(
             scan.audit and scan.interval
         ),
         "Under SECDED, the estimate spreads the critical bits evenly over code words, which is "
         "worst. The interval reaches to their being packed together.": True,
-        "A protected bit never flips, and the others have neither SECDED nor scrubs.": has_target,
+        "A protected bit never flips, and the others have no SECDED.": has_target,
     }
     return [sentence for sentence, applies in applicable.items() if applies]
 

@@ -10,27 +10,27 @@ from bitflip.studies.scan.strata import NAMES
 from bitflip.studies.scan.summary import Audit, ScanSummary
 
 CONFIDENCE = 0.95
-SMALL_STEPS = [Stratum.SCREENED_TINY, Stratum.SCREENED_SMALL]
-LARGE_STEPS = [Stratum.SCREENED_NEARLY_LARGE, Stratum.SAMPLED_LARGE, Stratum.SAMPLED_HUGE]
+CALLED_HARMLESS = [
+    Stratum.SCREENED_TINY,
+    Stratum.SCREENED_SMALL,
+    Stratum.SCREENED_NEARLY_LARGE,
+    Stratum.SAMPLED_LARGE,
+    Stratum.SAMPLED_HUGE,
+]
 
 
 @dataclass(frozen=True)
 class CriticalBits:
-    """Bounds and an estimate of how many of `bits` are critical.
-
-    `most` and `worst` differ only for an audit without pairs, from the first release. For flips
-    that change a value little, `most` then takes its estimate of the misses, and `worst` its bound.
-    """
+    """Bounds and an estimate of how many of `bits` are critical."""
 
     bits: int
     fewest: float
     likely: float
     most: float
-    worst: float
 
     def without(self, bits: int, critical: int) -> "CriticalBits":
         left = self.bits - bits
-        counts = (self.fewest, self.likely, self.most, self.worst)
+        counts = (self.fewest, self.likely, self.most)
         return CriticalBits(left, *(min(max(count - critical, 0), left) for count in counts))
 
 
@@ -41,29 +41,20 @@ def critical_bits(scan: ScanSummary) -> CriticalBits:
     else:
         bits, found, fewest, most = scan.flips, scan.critical, scan.critical, scan.critical
     if scan.audit is None:
-        return CriticalBits(bits, fewest, found, most, most)
+        return CriticalBits(bits, fewest, found, most)
 
     # The audit does not record how many bits a sampled flip stands for, so take the larger mean.
     weight = max(bits / scan.flips, found / max(scan.critical, 1))
     tail = (1 - (scan.confidence or CONFIDENCE)) / 2
-    small, large, wrongly_harmless, wrongly_critical = (
-        _wrong_verdicts(scan.audit, strata, weight, tail)
-        for strata in (
-            SMALL_STEPS,
-            LARGE_STEPS,
-            SMALL_STEPS + LARGE_STEPS,
-            [Stratum.SAMPLED_CRITICAL],
-        )
-    )
-    missed = small.likely + large.most
-    if (most_missed := scan.audit.missed_flips_bound) is not None:
-        missed, wrongly_harmless = most_missed, _Wrong(scan.audit.missed_flips or 0, most_missed)
+    wrongly_harmless = _wrong_verdicts(scan.audit, CALLED_HARMLESS, weight, tail)
+    wrongly_critical = _wrong_verdicts(scan.audit, [Stratum.SAMPLED_CRITICAL], weight, tail)
+    if (most_missed := scan.audit.missed_flips_bound) is not None:  # The first release had none.
+        wrongly_harmless = _Wrong(scan.audit.missed_flips or 0, most_missed)
     return CriticalBits(
         bits,
         fewest - wrongly_critical.most,
         found + wrongly_harmless.likely - wrongly_critical.likely,
-        most + missed,
-        most + max(missed, wrongly_harmless.most),
+        most + wrongly_harmless.most,
     ).without(0, 0)
 
 

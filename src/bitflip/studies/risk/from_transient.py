@@ -24,7 +24,8 @@ def risk_from_transient(
         )
     masked, bits = run.outcomes.masked, run.exposure.exposed_bits * held_hours / interval_hours
     shares = 1 - masked.interval[1], 1 - masked.share, 1 - masked.interval[0]
-    hazards = Hazards(*(partial(np.multiply, bits * share) for share in shares))
+    least, likely, most = (partial(np.multiply, bits * share) for share in shares)
+    hazards = Hazards(least, likely, most)
     return device.risk(
         model=run.model,
         study="transient study",

@@ -42,7 +42,7 @@ def at_least(count: int, bits: float, dose: Numbers) -> Numbers:
 
 @dataclass(frozen=True)
 class Hazards:
-    """The lower bound, estimate, upper bound and worst case of one memory's hazard.
+    """The lower bound, estimate and upper bound of one memory's hazard.
 
     `likely` is None where it supports no estimate.
     """
@@ -50,20 +50,26 @@ class Hazards:
     least: Hazard
     likely: Hazard | None
     most: Hazard
-    worst: Hazard | None = None
+    is_worst_case: bool = False
 
 
 @dataclass(frozen=True)
 class Device:
     rate: UpsetRate
     scrub_hours: float | None = None
+    mission_hours: float | None = None
 
     @property
     def upsets_per_bit_hour(self) -> float:
         return self.rate.per_bit_hour
 
     def risk(self, **found: Any) -> Risk:
-        return Risk(upset_rate=self.rate, scrub_hours=self.scrub_hours, **found)
+        return Risk(
+            upset_rate=self.rate,
+            scrub_hours=self.scrub_hours,
+            mission_hours=self.mission_hours,
+            **found,
+        )
 
     @property
     def dose_between_scrubs(self) -> float:
@@ -91,10 +97,33 @@ class Device:
             scrubbed=scrubbed,
             hours=min(max(hours, shortest), longest) if is_estimated else None,
             hours_interval=(shortest, longest),
-            worst_case_hours=self._time_to_failure(hazards.worst)[0] if hazards.worst else None,
+            worst_case_hours=shortest if hazards.is_worst_case else None,
             broken_share=broken if scrubbed and is_estimated else None,
             broken_share_interval=(least_broken, most_broken) if scrubbed else None,
+            **self._over_the_mission(hazards, is_estimated),
         )
+
+    def _over_the_mission(self, hazards: Hazards, is_estimated: bool) -> dict[str, Any]:
+        if not (hours := self.mission_hours):
+            return {}
+        scrubs, rest = divmod(hours, self.scrub_hours or math.inf)
+        spans = [
+            (count, span)
+            for count, span in ((scrubs, self.scrub_hours), (1, rest))
+            if count and span
+        ]
+
+        def chance(hazard: Hazard) -> float:
+            doses = self.upsets_per_bit_hour * np.array([span for _, span in spans])
+            return float(struck_share(hazard(doses) @ np.array([count for count, _ in spans])))
+
+        least, most = sorted(map(chance, (hazards.least, hazards.most)))
+        likely = (
+            min(max(chance(hazards.likely), least), most)
+            if hazards.likely and is_estimated
+            else None
+        )
+        return {"mission_failure": likely, "mission_failure_interval": (least, most)}
 
     def _time_to_failure(self, hazard: Hazard) -> tuple[float, float]:
         """The mean hours to the first failure, and the share of all time that is spent broken.

@@ -1,4 +1,7 @@
-"""The hazards of a model that fails as soon as it reads one critical bit flipped."""
+"""The hazards of a model that fails as soon as it reads one critical bit flipped.
+
+A scan says nothing of flips together, so the upper bound lets any two wrong bits break the model.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,12 +21,11 @@ def unprotected(critical: CriticalBits) -> Hazards:
         return lambda dose: count * dose
 
     def any_or_a_pair(dose: Numbers) -> Numbers:
-        return critical.worst * dose + hazard_of(at_least(2, critical.bits - critical.worst, dose))
+        return critical.most * dose + hazard_of(at_least(2, critical.bits - critical.most, dose))
 
     # One harmless bit alone makes no pair, and still the bound must be finite.
-    worst = any_or_a_pair if critical.worst or critical.bits > 1 else any_of(1)
-    most = any_of(critical.most) if critical.most else worst
-    return Hazards(any_of(critical.fewest), any_of(critical.likely), most, worst)
+    worst = any_or_a_pair if critical.most or critical.bits > 1 else any_of(1)
+    return Hazards(any_of(critical.fewest), any_of(critical.likely), worst, is_worst_case=True)
 
 
 def under_secded(critical: CriticalBits, code_words: int) -> Hazards:
@@ -36,8 +38,7 @@ def under_secded(critical: CriticalBits, code_words: int) -> Hazards:
     full, rest = divmod(math.floor(critical.fewest), DATA_BITS)
     packed = partial(_of_words, {DATA_BITS: full, rest: 1})
     worst = partial(_of_words, {CODE_BITS: code_words})
-    most = spread(critical.most) if critical.most else worst
-    return Hazards(packed, spread(critical.likely), most, worst)
+    return Hazards(packed, spread(critical.likely), worst, is_worst_case=True)
 
 
 def _of_words(words: Mapping[int, float], dose: Numbers) -> Numbers:

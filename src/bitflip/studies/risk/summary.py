@@ -5,11 +5,11 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from bitflip.spelling import option
 from bitflip.studies.summary import Exposure, Part, Readable
-from bitflip.text import columns, counted, listed, printable
+from bitflip.text import columns, counted, listed, percent, printable
 
 FIT_HOURS = 1e9
 YEAR = 365.25 * 24
@@ -49,7 +49,8 @@ class Scenario(Part):
 
     `hours` is None where the run supports only the interval, whose top may be infinite and
     whose bottom may be 0.
-    `worst_case_hours`, from a scan, holds even if any two wrong bits break the model.
+    `worst_case_hours`, from a scan, holds even if any two wrong bits break the model. It is also
+    the interval's bottom. `mission_failure` is the chance of at least one failure in the mission.
     `broken_share` is the share of all time that a scrubbed model spends broken.
     """
 
@@ -61,6 +62,8 @@ class Scenario(Part):
     worst_case_hours: float | None
     broken_share: float | None
     broken_share_interval: tuple[float, float] | None
+    mission_failure: float | None = None
+    mission_failure_interval: tuple[float, float] | None = None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -91,9 +94,10 @@ class Scenario(Part):
             broken = _estimate(self.broken_share, self.broken_share_interval)
             broken = "not known" if self.broken_share_interval == (0, 1) else broken
             rows.append(("share of time broken", broken))
-        if self.worst_case_hours is not None:
-            rows.append(("worst-case mean time", in_hours(self.worst_case_hours)))
-        return [f"  {'' if n else self.memory:18}{a:22}{b}" for n, (a, b) in enumerate(rows)]
+        if self.mission_failure_interval:
+            chance = _estimate(self.mission_failure, self.mission_failure_interval)
+            rows.append(("chance in the mission", chance))
+        return [f"  {'' if n else self.memory:18}{a:23}{b}" for n, (a, b) in enumerate(rows)]
 
 
 def _estimate(
@@ -127,7 +131,8 @@ class Position(Part):
 class Protection(Part):
     """The positions with the fewest stored bits that, if they never flip, meet the target.
 
-    `met` says whether the estimate meets it, and `assured` whether the whole interval does.
+    `met` says whether the estimate meets it, and `assured` whether the whole interval does,
+    which allows for flips that pile up. If not, a scrub every `assuring_scrub_hours` may see to it.
     No set that leaves so few critical bits has under `fewest_possible_bits`.
     """
 
@@ -139,6 +144,7 @@ class Protection(Part):
     met: bool
     assured: bool
     remaining: Scenario
+    assuring_scrub_hours: float | None = None
 
     def lines(self) -> list[str]:
         goal = f"{in_hours(self.target_hours)} ({in_figures(FIT_HOURS / self.target_hours)} FIT)"
@@ -157,14 +163,13 @@ class Protection(Part):
                 f"For {goal}, protect {chosen}. That is not proven smallest, but no set has "
                 f"under {self.fewest_possible_bits:,}."
             )
-        doubt = "; the run cannot assure the target" if self.met and not self.assured else ""
-        left = self.remaining
-        worst = in_hours(left.worst_case_hours or 0)
-        return [
-            *_labelled("Target", advice),
-            *self._table(),
-            *_labelled("Then", f"mean time {left.show_time()}; worst case {worst}{doubt}"),
-        ]
+        then = f"mean time {self.remaining.show_time()}."
+        if self.met and not self.assured:
+            then += " That is not assured, since flips that are harmless alone pile up."
+            if self.assuring_scrub_hours:
+                then += f" It would be with a scrub every {in_hours(self.assuring_scrub_hours)}."
+            then += f" To measure it, sweep with this plan as {option('shield')}."
+        return [*_labelled("Target", advice), *self._table(), *_labelled("Then", then)]
 
     def _table(self) -> list[str]:
         groups = defaultdict(list)
@@ -179,6 +184,27 @@ class Protection(Part):
         return table + ([f"  and {counted(rest, 'more tensor')}"] if rest > 0 else [])
 
 
+class Coverage(Part):
+    """A defence's diagnostic coverage: the share of critical single flips that it notices.
+
+    It rests on so many `critical_flips` of a drill. `undetected_fit` is for unprotected memory.
+    """
+
+    defence: str
+    share: float
+    interval: tuple[float, float]
+    critical_flips: int
+    undetected_fit: float | None
+
+    def row(self) -> list[str]:
+        fit = "not known" if self.undetected_fit is None else in_figures(self.undetected_fit)
+        return [
+            self.defence,
+            "{} ({} to {})".format(*map(percent, (self.share, *self.interval))),
+            fit,
+        ]
+
+
 class Risk(Readable):
     """`scenarios` go format by format: unprotected, scrubbed, SECDED, and both."""
 
@@ -190,6 +216,8 @@ class Risk(Readable):
     exposure: dict[str, Exposure]
     scenarios: list[Scenario]
     protection: Protection | None = None
+    mission_hours: float | None = None
+    coverage: list[Coverage] = Field(default_factory=list)
     assumptions: list[str]
 
     def headline(self) -> str:
@@ -212,6 +240,9 @@ class Risk(Readable):
             lines += ["", f"{format}: {exposure}", *(line for s in own for line in s.lines())]
         if self.protection:
             lines += ["", *self.protection.lines()]
+        if self.coverage:
+            heading = ["defence", "diagnostic coverage", "FIT undetected, about"]
+            lines += ["", *columns([heading, *(own.row() for own in self.coverage)])]
         rate, confidence = self.upset_rate, f"{100 * self.confidence:g}%"
         scrub = f"every {in_hours(self.scrub_hours)}" if self.scrub_hours else "no interval given"
         lines += [
@@ -219,6 +250,7 @@ class Risk(Readable):
             *_labelled("Run", f"a {self.study} of {self.model}; intervals at {confidence}"),
             *_labelled("Upsets", f"{rate.text}: {rate.source or 'as given'}"),
             *_labelled("Scrub", scrub),
+            *(_labelled("Mission", in_hours(self.mission_hours)) if self.mission_hours else ()),
         ]
         for number, assumption in enumerate(self.assumptions):
             lines += _labelled("" if number else "Assumes", assumption)

@@ -26,7 +26,7 @@ class Arm:
             values[tensor.format.name] += tensor.size
         self.format = format or values.most_common(1)[0][0]
         self.evaluator = evaluator
-        self.targets = targets_in(exposed, request.bits, request.shield)
+        self.targets = targets_in(evaluator.storage, request.bits, request.shield)
         self.exposure = Exposure.of_targets(evaluator.storage, self.targets)
         self.bits = self.exposure.exposed_bits
         self._request = request

@@ -6,6 +6,7 @@ from typing import Literal
 
 import pyarrow as pa
 
+from bitflip.backends.chosen_bits import Shield
 from bitflip.faults.base import Level
 from bitflip.faults.exactly import Exactly
 from bitflip.faults.independent import Rate
@@ -41,7 +42,7 @@ class SweepRequest:
     seed: int
     faults: str
     bits: list[int | str] | None
-    shield: list[int | str] | None
+    shield: Shield | None
     is_fast: bool
 
     @cached_property

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bitflip.backends.chosen_bits import shielded_targets
+from bitflip.backends.chosen_bits import Shield, shielded_targets
 from bitflip.engine.cursor import TapeCursor, norm_of
 from bitflip.faults.tape import Prefix, Tape
 from bitflip.progress import announce, progress_bar
@@ -40,7 +40,7 @@ class TapeRequest:
     seeds: list[int]
     length: int
     format: str | None
-    shield: list[int | str] | None
+    shield: Shield | None
     method: str
     look_back: int | None
 
@@ -70,7 +70,7 @@ class TapeStudy(Study[TapeRequest]):
             request = replace(request, look_back=min(affordable, MOST_LOOKS_BACK))
         super().__init__(request, replace(setup, settings=replace(setup.settings, strict=True)))
         self.storage = self.evaluator.storage
-        self.targets = shielded_targets(self.storage.exposed(), request.shield)
+        self.targets = shielded_targets(self.storage, request.shield)
 
     def run(self, runner: Runner) -> StudyResult:
         with self.evaluator.running():

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from bitflip.backends.activations import Activation
 from bitflip.backends.selection import glob_list
 from bitflip.engine.transient.striker import Striker, Strikes
-from bitflip.engine.transient.strikers import striker_for
+from bitflip.engine.transient.strikers import check_strikable, striker_for
 from bitflip.errors import BitflipError
 from bitflip.faults.flips import Index
 from bitflip.faults.transient import Transient, Transients
@@ -59,6 +59,7 @@ class TransientStudy(Study[TransientRequest]):
                 f"{option('scales')}, and choose activations with {option('tensors')}."
             )
         self._globs = glob_list(setup.tensors, "tensors")
+        check_strikable(setup.backend, setup.task)
         setup.backend.show_layers()
         super().__init__(request, replace(setup, tensors=None))
 
@@ -187,7 +188,9 @@ class TransientStudy(Study[TransientRequest]):
     def _drawn_shards(self, round: int, plan: Round) -> Iterator[DrawnShard]:
         """Each activation of a block has its own stream, so the cuts change no fault."""
         request, (striker, exposed) = self.request, self._prepared
-        shares_run = *plan.shares_run[:SMALL_STEPS], np.mean(plan.shares_run[SMALL_STEPS:])
+        shares_run = np.append(
+            plan.shares_run[:SMALL_STEPS], np.mean(plan.shares_run[SMALL_STEPS:])
+        )
         per_word = self._seconds_per_fault * float(np.dot(shares_run, TYPICAL_TIER_SHARES))
         sizes = np.array([striker.sizes(own) for own in exposed])
         density = np.array(plan.words) / sizes.sum(1)

@@ -14,7 +14,7 @@ SMALL_STEPS = 2
 """So many tiers have steps in both directions. A ReLU swallows the wider ones if they go down."""
 NOT_FINITE = 2 * (len(STEPS) + 1) - SMALL_STEPS
 TIERS = NOT_FINITE + 1
-FIRST_SHARES_RUN = np.array([0.02, 0.1, *[1.0] * (TIERS - SMALL_STEPS)])
+FIRST_SHARES_RUN = np.array([0.15, 0.4, *[1.0] * (TIERS - SMALL_STEPS)])
 
 
 def values_of(activation: Activation, words: Words) -> torch.Tensor:

@@ -1,0 +1,38 @@
+"""The share of critical flips that each defence notices, and the failures that it leaves."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from bitflip.formats.layout import kind_of_bit
+from bitflip.statistics import exact_interval
+from bitflip.studies.risk.critical import CONFIDENCE
+from bitflip.studies.risk.summary import Coverage, Scenario
+from bitflip.studies.scan.summary import ScanSummary
+
+Caught = Mapping[str, tuple[int, int]]
+"""For each kind of flip: how many critical ones a defence caught, and how many there were."""
+
+
+def coverage_of(defence: str, caught: Caught, scan: ScanSummary, bare: Scenario) -> Coverage:
+    """A drill tries each kind equally often. The scan tells how many critical bits each has."""
+    critical: dict[str, float] = Counter()  # type: ignore[assignment]
+    for tensor in scan.tensors:
+        for bit, tried in enumerate(tensor.flips_by_bit):
+            stands_for = (tensor.size or tried) / tried if scan.interval and tried else 1
+            critical[kind_of_bit(tensor.fields, bit)] += tensor.critical_by_bit[bit] * stands_for
+    weights = np.array(list(critical.values())) / sum(critical.values())
+    hits, trials = np.array([caught.get(kind, (0, 0)) for kind in critical]).T
+    shares = hits / np.maximum(trials, 1)  # A kind that was never tried counts as missed.
+    low, high = exact_interval(hits, trials, (1 - CONFIDENCE) / 2)
+    share = min(float(weights @ shares), 1.0)
+    below, above = (float(np.linalg.norm(weights * gap)) for gap in (shares - low, high - shares))
+    least, most = max(share - below, 0.0), min(share + above, 1.0)
+    return Coverage(
+        defence=defence,
+        share=share,
+        interval=(least, most),
+        critical_flips=int(trials.sum()),
+        undetected_fit=None if bare.fit is None else bare.fit * (1 - share),
+    )
