@@ -23,7 +23,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # All of them, or for instance: make bench ONLY=last_layer
-ONLY ?= last_layer census first_release campaign agreement large_models files beyond_classifiers language gguf_files sweep fast_sweep lookup tape transient worst_case guard_campaign guard cluster scaling
+ONLY ?= last_layer census first_release campaign agreement large_models files beyond_classifiers language gguf_files sweep fast_sweep lookup tape transient worst_case harden firmware guard_campaign guard cluster scaling
 bench: .venv/.peers
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit 1; done
 

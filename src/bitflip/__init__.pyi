@@ -2,6 +2,7 @@
 
 from .api.corrupt import corrupt as corrupt
 from .api.explain import explain as explain
+from .api.harden import harden as harden
 from .api.humaneval import HumanEval as HumanEval
 from .api.inject import inject as inject
 from .api.load_task import load_task as load_task

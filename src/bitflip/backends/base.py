@@ -97,6 +97,9 @@ class Backend(ABC):
 
     is_compiled = False
 
+    suffix: str | None = None
+    """Of its file, if that holds the whole model in a form of its own."""
+
     is_defined_by_a_file = True
     """Whether `structure` tells all that it computes. If not, a run also records its code."""
 

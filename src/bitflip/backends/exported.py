@@ -51,7 +51,7 @@ class Exported(nn.Module):
         clear_hooks(graph)  # They refuse any batch but the exported one.
         _free_first_lengths(graph)
         vars(self).update({name: vars(graph)[name] for name in REGISTRIES}, graph=graph)
-        stand_ins = _stand_ins(program)
+        stand_ins = stand_ins_of(program)
         self.shapes = [
             tuple(n if isinstance(n, int) else None for n in tensor.shape) for tensor in stand_ins
         ]
@@ -129,13 +129,14 @@ class _Code(nn.Module):
 
 
 class ExportedBackend(TorchBackend):
+    suffix = ".pt2"
     is_defined_by_a_file = True
 
     model: Exported
 
     def __init__(self, name: str) -> None:
-        path = Path(name)
-        program = _load(path)
+        self.path = path = Path(name)
+        program = load_program(path)
         if _trains(program.graph):
             raise BitflipError(
                 f"{path} was exported in training mode, with dropout or batch statistics. "
@@ -172,7 +173,7 @@ class ExportedBackend(TorchBackend):
                 _aim_at(graph, before)
 
 
-def _load(path: Path) -> torch.export.ExportedProgram:
+def load_program(path: Path) -> torch.export.ExportedProgram:
     if not path.is_file():
         raise BitflipError(f"There is no file {path}. Check the path.")
     log = logging.getLogger("torch.export")
@@ -198,7 +199,7 @@ def _free_first_lengths(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _stand_ins(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
+def stand_ins_of(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
     nodes = program.graph.find_nodes(op="placeholder")
     pairs = zip(nodes, program.graph_signature.input_specs, strict=True)
     values = [node.meta.get("val") for node, spec in pairs if spec.kind == InputKind.USER_INPUT]

@@ -24,6 +24,8 @@ MOST_BYTES_REPLACED = 2**26
 
 
 class OnnxBackend(DeployedBackend):
+    suffix = ".onnx"
+
     def __init__(self, path: Path | str) -> None:
         path = Path(path)
         onnx = import_extra("onnx", "onnx")

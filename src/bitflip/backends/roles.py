@@ -14,6 +14,8 @@ SlotRoles = Mapping[str, Mapping[int, Role]]
 HANDING_ON = {"cast", "densify", "dequantize", "dequantizelinear", "expand", "identity", "permute"}
 HANDING_ON |= {"quantize", "quantizelinear", "reshape", "squeeze", "t", "to", "transpose"}
 HANDING_ON |= {"unsqueeze", "view"}
+# These hand on one of their inputs, as in a vote among copies.
+CHOOSING = {"maximum", "minimum", "selectv2", "split", "where"}
 
 
 class Operation(NamedTuple):
@@ -56,8 +58,9 @@ class Dataflow:
 
     def final_uses(self, value: Hashable) -> Iterator[tuple[Operation, int]]:
         for operation, slot in self.uses[value]:
-            if slot == 0 and operation.plain_kind in HANDING_ON:
-                yield from self.final_uses(operation.outputs[0])
+            if operation.plain_kind in (CHOOSING if slot else CHOOSING | HANDING_ON):
+                for output in operation.outputs:
+                    yield from self.final_uses(output)
             else:
                 yield operation, slot
 

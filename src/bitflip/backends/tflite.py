@@ -34,6 +34,7 @@ QUANTIZED_DIMENSION = 16  # Its place in the vtable of the schema's Quantization
 class TFLiteBackend(DeployedBackend):
     """With `dequantize`, int8 weights of a model with float activations become float32."""
 
+    suffix = ".tflite"
     has_channels_last = True
 
     def __init__(self, path: Path | str, *, dequantize: bool = False) -> None:

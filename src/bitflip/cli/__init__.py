@@ -16,6 +16,7 @@ from bitflip.cli import (
     demo,
     export,
     guard,
+    harden,
     report,
     reproduce,
     risk,
@@ -34,7 +35,7 @@ from bitflip.spelling import spelled_as_flags
 from bitflip.text import printable
 
 app = typer.Typer(
-    help="What a flipped bit in a neural network's stored weights does.",
+    help="What a flipped bit does to a neural network, and what to do about it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -46,6 +47,7 @@ app.command()(sweep.sweep)
 app.command()(tape.tape)
 app.command()(transient.transient)
 app.command()(worst_case.worst_case)
+app.command()(harden.harden)
 app.command()(tensors.tensors)
 app.command()(corrupt.corrupt)
 app.command()(train.train)

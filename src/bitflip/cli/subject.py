@@ -1,6 +1,6 @@
 """The flags that say which model is studied, and on what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -8,6 +8,7 @@ from typer import Option
 
 from bitflip.cli import common
 from bitflip.cli.reading import Reading
+from bitflip.errors import BitflipError
 
 if TYPE_CHECKING:
     from bitflip.backends.base import Backend
@@ -102,3 +103,13 @@ class Subject(Classifier):
             options={name: value for name, value in options.items() if value is not None},
             **settings,
         )
+
+    def inputs_in(self, data: str | None) -> Any:
+        """Of other data that is read in the same way, and needs no labels."""
+        if data is None:
+            return None
+        reading = replace(self.reading, labels=None)
+        _, task = replace(self, data=data, reading=reading, metric="agreement").open()
+        if task.batched is None:
+            raise BitflipError(f"{data} gives a task that can only run whole. Leave it out.")
+        return task.batched.inputs

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -21,15 +20,9 @@ def worst_case(
     seed: common.Seed = 0,
 ) -> None:
     """Search for the fewest flips that break a model."""
-    inputs = None
-    if search_inputs:
-        subject = launch.subject
-        reading = replace(subject.reading, labels=None)
-        other = replace(subject, data=search_inputs, reading=reading, metric="agreement")
-        inputs = other.open()[1].batched.inputs  # type: ignore[union-attr]
     launch(
         "worst_case",
-        search_inputs=inputs,
+        search_inputs=launch.subject.inputs_in(search_inputs),
         format=format,
         max_flips=max_flips,
         beam=beam,

@@ -18,6 +18,7 @@ from bitflip.reports.drill_page import drill_figures, drill_headline
 from bitflip.reports.explorer import count_of_flips, words_to_explore
 from bitflip.reports.where import where_critical
 from bitflip.runs.record import Record
+from bitflip.studies.hardening import Hardening
 from bitflip.studies.scan.summary import ScanSummary
 from bitflip.studies.summary import Summary
 from bitflip.studies.sweep.summary import SweepSummary
@@ -71,6 +72,15 @@ def render_together(runs: Mapping[str, tuple[Record, Summary]]) -> str:
         limits=list(dict.fromkeys(limit for r in records.values() for limit in r.limits)),
         figures=figures,
         uncharted=uncharted,
+    )
+
+
+def render_hardening(result: Hardening) -> str:
+    from bitflip.reports.hardening_chart import hardening_figures
+
+    figures = hardening_figures(result)
+    return fill(
+        "hardening.html", result=result, limits=result.limits(), figures=figures, records={}
     )
 
 

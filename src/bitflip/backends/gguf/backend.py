@@ -26,6 +26,7 @@ BYTES_PER_VALUE = 5
 
 
 class GGUFBackend(TorchBackend):
+    suffix = ".gguf"
     is_defined_by_a_file = True
 
     def __init__(self, name: str) -> None:

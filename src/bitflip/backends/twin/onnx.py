@@ -54,6 +54,8 @@ class OnnxTwin(Twin):
         )
 
     def run(self, call: Call) -> Any:
+        if call.step.kind == "Less" and len(set(call.step.inputs)) == 1:
+            return np.array(False)  # A hardened file's votes read this. It would mix the inputs.
         given: list[Any] = [value for value in call.operands if value is not None]
         has_graphs = any(own.HasField("g") for own in call.step.source.attribute)
         if all(isinstance(value, np.ndarray) for value in given) and not has_graphs:

@@ -44,7 +44,11 @@ class TFLiteTwin(Twin):
                 array = data.view(contents.type_of(tensor)).reshape(shape_of(tensor))
                 is_real = scales is None
                 constants[number] = array if is_real else (array - _zero_point(tensor)) * scales
-            elif scales is not None and "int" in (dtype := contents.type_of(tensor)):
+            elif (
+                scales is not None
+                and len(scales) == 1
+                and "int" in (dtype := contents.type_of(tensor))
+            ):
                 low, high = layers.quantized_range(dtype, scales, _zero_point(tensor))
                 self._ranges[number] = float(low[0]), float(high[0])
         steps = [
@@ -240,8 +244,10 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "ADD": operator.add,
     "DIV": operator.truediv,
     "ELU": functional.elu,
+    "EQUAL": torch.eq,
     "EXP": torch.exp,
     "HARD_SWISH": functional.hardswish,
+    "LESS": torch.lt,
     "LOG": torch.log,
     "LOGISTIC": torch.sigmoid,
     "MAXIMUM": torch.maximum,
@@ -252,6 +258,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "RELU": torch.relu,
     "RELU6": functional.relu6,
     "RSQRT": torch.rsqrt,
+    "SELECT_V2": torch.where,
     "SQRT": torch.sqrt,
     "SQUARE": torch.square,
     "SQUARED_DIFFERENCE": lambda a, b: (a - b).square(),

@@ -51,7 +51,7 @@ def screen_for(text: Text, weights: Collection[torch.Tensor], progress: bool | N
                 leaves[name].requires_grad_()
                 leaves[name].register_post_accumulate_grad_hook(partial(add_square, id(own)))
         for layer in model.module.modules():
-            if isinstance(layer, nn.Linear):
+            if type(layer).__name__ == "Linear" or isinstance(layer, nn.Linear):  # Hardened too.
                 hooks.enter_context(layer.register_forward_pre_hook(note_input))
         try:
             for number in range(PASSES):

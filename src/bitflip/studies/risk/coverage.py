@@ -1,6 +1,6 @@
 """The share of critical flips that each defence notices, and the failures that it leaves."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,11 +17,18 @@ Caught = Mapping[str, tuple[int, int]]
 
 def coverage_of(defence: str, caught: Caught, scan: ScanSummary, bare: Scenario) -> Coverage:
     """A drill tries each kind equally often. The scan tells how many critical bits each has."""
-    critical: dict[str, float] = Counter()  # type: ignore[assignment]
+    cells: dict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros(3))
     for tensor in scan.tensors:
         for bit, tried in enumerate(tensor.flips_by_bit):
-            stands_for = (tensor.size or tried) / tried if scan.interval and tried else 1
-            critical[kind_of_bit(tensor.fields, bit)] += tensor.critical_by_bit[bit] * stands_for
+            stored = (tensor.size or tried) if scan.interval else tried
+            cells[kind_of_bit(tensor.fields, bit), bit] += (
+                tensor.critical_by_bit[bit],
+                tried,
+                stored,
+            )
+    critical: dict[str, float] = defaultdict(float)
+    for (kind, _), (found, tried, stored) in cells.items():
+        critical[kind] += found / max(tried, 1) * stored
     weights = np.array(list(critical.values())) / sum(critical.values())
     hits, trials = np.array([caught.get(kind, (0, 0)) for kind in critical]).T
     shares = hits / np.maximum(trials, 1)  # A kind that was never tried counts as missed.
