@@ -134,9 +134,9 @@ def cost(name):
     )
 
 
-def tolerated(model, task):
-    summary = bf.sweep(model, task, rates="auto", method="fast", tensors=everything(model)).summary
-    print(summary.headline(), flush=True)
+def tolerated(model, task, rates="auto", trials=100):
+    options = {"method": "fast", "tensors": everything(model), "progress": True}
+    print(bf.sweep(model, task, rates=rates, trials=trials, **options).summary, flush=True)
 
 
 def passing(model, task):
@@ -150,9 +150,11 @@ def passing(model, task):
 
 
 def rate(name):
+    """A hardened model fades slowly, so a search near its line takes every input of every trial."""
     *models, task = subjects(name)
-    for model in models:
-        tolerated(optimised(model, "ORT_ENABLE_ALL") if name == "onnx" else model, task)
+    model, safer = (optimised(own, "ORT_ENABLE_ALL") if name == "onnx" else own for own in models)
+    tolerated(model, task)
+    tolerated(safer, task, [1e-5, 2e-5], trials=300 if name == "onnx" else 100)
 
 
 def transient(name):

@@ -74,10 +74,10 @@ class PretendDevice(TorchFunctionMode):
 
 @contextmanager
 def pretending():
-    def capture(backend, model, task):
+    def capture(backend, *others):
         """torch's exporter would build its stand-ins on the real device."""
         with patch.object(backend, "device", torch.device("cpu")), _pop_mode_temporarily():
-            return real_capture(backend, model, task)
+            return real_capture(backend, *others)
 
     with (
         patch("bitflip.backends.devices.devices_of_type", lambda kind: 1),

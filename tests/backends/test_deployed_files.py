@@ -59,8 +59,9 @@ def test_onnx_flips_reach_the_output_as_they_do_in_torch(tmp_path, options):
     assert len(files) == 1 + ("size_threshold" in options)
     task = bf.Classification(inputs, labels)
     flips = [(n, i, 31) for n, p in model.named_parameters() for i in range(p.numel())]
-    run = bf.scan(path, task, flips=flips)
+    run = bf.scan(path, task, flips=flips, method="exact")
     expected = plain_loop(model, inputs, labels, addresses(run.table))
+    assert bf.scan(path, task, flips=flips).table["critical"] == run.table["critical"]
     np.testing.assert_array_equal(run.table["score"], expected["score"])
     assert expected["critical"].any()
 

@@ -116,6 +116,8 @@ def test_the_demo_is_a_real_scan(tmp_path):
     assert run.summary.clean_score > 0.88
     assert run.summary.worst[0].score < 0.2
     assert bf.verify(tmp_path) == []
+    assert "Hardening takes the critical bits from" in done.out
+    assert "helps this model little" not in (tmp_path / "hardening.html").read_text()
 
 
 @pytest.mark.parametrize("study", ["scan", "sweep", "tape"])

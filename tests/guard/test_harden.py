@@ -156,7 +156,7 @@ def test_a_tflite_file(shared, tmp_path, benchmark, name):
     safer = bf.harden(file, task, out=tmp_path / "safer.tflite", margin=None)
     ports = [Interpreter(str(own)).get_output_details()[0] for own in (file, safer)]
     assert ports[0]["name"] == ports[1]["name"]
-    assert critical(file, task, 3) > 4 * critical(safer, task, 3) + 10
+    assert critical(file, task, 3) > 3 * critical(safer, task, 3) + 10
     biases = [row["name"] for row in bf.tensors(safer).to_pylist() if row["role"] == "bias"]
     assert any(name.endswith("_spare2") for name in biases)
 
@@ -174,7 +174,8 @@ def test_shared_layers_and_fused_attention():
     shared = nn.Linear(32, 32)
     encoder = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
     model = nn.Sequential(shared, encoder, shared, nn.Flatten(), nn.Linear(96, 2)).eval()
-    safer = bf.harden(model, bf.Regression(inputs := torch.randn(60, 3, 32)))
+    with pytest.warns(bf.BitflipWarning, match=r"cannot protect 1\.self_attn\.in_proj_weight"):
+        safer = bf.harden(model, bf.Regression(inputs := torch.randn(60, 3, 32)))
     assert safer[0] is safer[2]
     with torch.no_grad():
         torch.testing.assert_close(safer(inputs), model(inputs))

@@ -53,7 +53,7 @@ class Comparison:
             Measured(
                 score=score,
                 seconds=time,
-                stored_bytes=sum(weight.tensor.nbytes for weight in backend.weights),
+                stored_bytes=_size_of(backend),
                 scan=run.summary if run else None,
             )
             for backend, score, time, run in zip(both, scores, seconds, runs, strict=True)
@@ -67,6 +67,7 @@ class Comparison:
             held_out=held_out,
             limited=len(plan.limits),
             tripled=sorted(plan.tripled),
+            unprotected=list(plan.unprotected),
             before=before,
             after=after,
             **(self._retried(runs[0], hardened, seed) if runs[0] else {}),
@@ -85,7 +86,9 @@ class Comparison:
         return evaluations, [min(times[0::2]), min(times[1::2])]
 
     def _scan(self, backend: Backend, **options: Any) -> Run[ScanSummary]:
-        everything = [weight.name for weight in backend.weights if not weight.is_qparam]
+        roles = backend.roles()
+        is_counter = {w: roles[w] == "buffer" and not w.tensor.is_floating_point() for w in roles}
+        everything = [w.name for w in backend.weights if not (w.is_qparam or is_counter[w])]
         shared: Any = {"batch_size": self._batch_size, "progress": self.progress}
         return scan(backend, self.task, tensors=everything, **shared, **options)
 
@@ -96,3 +99,9 @@ class Comparison:
             return {}
         again = self._scan(hardened, flips=Flips.of(critical.take(chosen))).summary
         return {"retried": again.flips, "still_critical": again.critical}
+
+
+def _size_of(backend: Backend) -> int:
+    if backend.deployed:
+        return len(backend.deployed.serialised())
+    return sum(weight.tensor.nbytes for weight in backend.weights)

@@ -1,8 +1,8 @@
 """Handing back a model that single flips no longer break."""
 
 import numbers
-import os
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,28 @@ from bitflip.tasks.inputs import Inputs
 from bitflip.tasks.score import ScoreFunction, as_task
 
 
+@dataclass(frozen=True)
+class Options:
+    out: File | None = None
+    report: File | None = None
+    profile_inputs: Any = None
+    headroom: float = 1.25
+    triple: Globs | None = None
+    margin: float | None = 0.003
+    seed: int = 0
+    batch_size: int | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.headroom, numbers.Real) or not 1 <= float(self.headroom) < 1e6:
+            raise BitflipError(
+                f"{option_name('headroom')} is {self.headroom!r}. Give 1 or more, such as 2."
+            )
+        if self.margin is not None:
+            checked_share(self.margin, "margin", "0.003")
+        checked_seed(self.seed, "seed")
+
+
 def harden(
     model: ModelSource,
     task: Task | ScoreFunction,
@@ -40,9 +62,9 @@ def harden(
     out: File | None = None,
     report: File | None = None,
     profile_inputs: Any = None,
-    headroom: float = 1.25,
+    headroom: float = Options.headroom,
     triple: Globs | None = None,
-    margin: float | None = 0.003,
+    margin: float | None = Options.margin,
     seed: int = 0,
     batch_size: int | None = None,
     progress: bool | None = None,
@@ -64,7 +86,10 @@ def harden(
         seed: Fixes which inputs are profiled, and the scans' samples.
         batch_size: Inputs in one forward pass.
     """
-    safer, result = hardened_and_measured(**locals())
+    options = Options(
+        out, report, profile_inputs, headroom, triple, margin, seed, batch_size, progress
+    )
+    safer, result = hardened_and_measured(model, task, options, scans=bool(out or report))
     announce(str(result), enabled=progress)
     for warning in result.warnings:
         warnings.warn(warning, BitflipWarning, stacklevel=2)
@@ -73,36 +98,24 @@ def harden(
 
 @explaining_os_errors()
 def hardened_and_measured(
-    model: ModelSource,
-    task: Task | ScoreFunction,
-    *,
-    out: File | None,
-    report: File | None,
-    profile_inputs: Any,
-    headroom: float,
-    triple: Globs | None,
-    margin: float | None,
-    seed: int,
-    batch_size: int | None,
-    progress: bool | None,
+    model: ModelSource, task: Task | ScoreFunction, options: Options, *, scans: bool
 ) -> tuple[nn.Module | Path, Hardening]:
-    task, backend, seed = as_task(task), open_model(model), checked_seed(seed, "seed")
-    if not isinstance(headroom, numbers.Real) or not 1 <= float(headroom) < 1e6:
-        raise BitflipError(f"{option_name('headroom')} is {headroom!r}. Give 1 or more, such as 2.")
-    margin = None if margin is None else checked_share(margin, "margin", "0.003")
-    editor, globs = editor_for(backend), glob_list(triple, "triple") or []
-    path, page = _checked_outputs(backend, task, out, report)
-    settings = checked_settings(task, batch_size=batch_size)
-    others = None if profile_inputs is None else Inputs.of(profile_inputs)
-    comparison = Comparison(backend, task, settings.batch_size, progress)
-    split = split_of(comparison.task, others, settings.batch_size, seed)
+    task, backend = as_task(task), open_model(model)
+    editor, globs = editor_for(backend), glob_list(options.triple, "triple") or []
+    path, page = _checked_outputs(backend, task, options.out, options.report)
+    batch_size = checked_settings(task, batch_size=options.batch_size).batch_size
+    others = None if options.profile_inputs is None else Inputs.of(options.profile_inputs)
+    comparison = Comparison(backend, task, batch_size, options.progress)
+    split = split_of(comparison.task, others, batch_size, options.seed)
 
-    plan = _plan(editor, comparison, split, float(headroom), globs)
+    plan = _plan(editor, comparison, split, float(options.headroom), globs)
     safer = editor.hardened(plan)
     if path:
         _write(path, safer, comparison.task, backend)
-    given = safer if isinstance(safer, nn.Module) else Path(os.fspath(out or ""))
-    result = comparison.to(open_model(given), plan, split, margin if page else None, seed)
+    given = safer if isinstance(safer, nn.Module) else path
+    assert given is not None  # A file without `out` has been refused.
+    margin = options.margin if scans else None
+    result = comparison.to(open_model(given), plan, split, margin, options.seed)
     if page:
         make_folder(page.parent)
         write_text(page, render_hardening(result))
@@ -123,7 +136,7 @@ def _plan(
             profile.part = number
             run(observed)
             advance(1)
-    plan = editor.plan(profile.limits(headroom), sum(w.size for w in backend.weights), globs)
+    plan = editor.plan(profile.limits(headroom), backend.weights, globs)
     if not (plan.limits or plan.tripled):
         raise BitflipError(
             f"Hardening cannot help {backend.name}: it has no float activation to limit, and no "

@@ -29,10 +29,9 @@ def harden(
     as_json: common.Json = False,
 ) -> None:
     """Write a copy of a model that single flips no longer break, and measure what that costs."""
-    from bitflip.api.harden import hardened_and_measured
+    from bitflip.api.harden import Options, hardened_and_measured
 
-    _, result = hardened_and_measured(
-        *subject.open(progress=progress, batch_size=batch_size),
+    options = Options(
         out=out,
         report=report,
         profile_inputs=subject.inputs_in(profile_inputs),
@@ -43,6 +42,8 @@ def harden(
         batch_size=batch_size,
         progress=progress,
     )
+    model, task = subject.open(progress=progress, batch_size=batch_size)
+    _, result = hardened_and_measured(model, task, options, scans=True)
     common.show(result, as_json)
     print(
         printable(f"\nModel: {out}\nReport: {report or out.with_suffix('.html')}"), file=sys.stderr

@@ -38,8 +38,10 @@ def hardening_figures(result: Hardening) -> list[Figure]:
         yOffset=alt.YOffset("model:N", sort=list(scans)),
     )
     colour = alt.Color("model:N", title=None).scale(domain=list(scans), range=[HARM, SAFE])
-    chart = base.mark_bar().encode(color=colour.legend(orient="top"))
-    chart += base.mark_text(align="left", dx=4).encode(text=alt.Text("bits:Q", format=","))
+    base = base.encode(color=colour.legend(orient="top"))
+    chart = base.mark_bar() + base.mark_text(align="left", dx=4).encode(
+        text=alt.Text("bits:Q", format=",")
+    )
     chart = chart.properties(width=520, height=alt.Step(14))
     caption = "Estimates from the two scans, by tensor."
     return [Figure.of("Scan, harden, scan again", caption, chart, [result.model])]

@@ -6,7 +6,7 @@ from bitflip.spelling import option
 from bitflip.studies.risk.critical import critical_bits
 from bitflip.studies.scan.summary import ScanSummary
 from bitflip.studies.summary import Part, Readable
-from bitflip.text import columns, counted, in_bytes, listed, percent
+from bitflip.text import columns, counted, in_bytes, listed, percent, shortened
 
 NOTABLE_LOSS, LEAST_GAIN = 0.02, 2
 
@@ -47,6 +47,7 @@ class Hardening(Readable):
     held_out: int | None
     limited: int
     tripled: list[str]
+    unprotected: list[str]
     before: Measured
     after: Measured
     retried: int = 0
@@ -58,9 +59,17 @@ class Hardening(Readable):
         before, after, said = self.before, self.after, []
         loss = (before.score - after.score) * (1 if self.higher_is_better else -1)
         if not loss <= NOTABLE_LOSS * abs(before.score):
+            cause = (
+                f"Profile more inputs, or raise {option('headroom')}"
+                if self.limited
+                else "The runtime rounds otherwise in a layer that has a vote"
+            )
+            scores = f"from {self._show(before.score)} to {self._show(after.score)}"
+            said.append(f"Hardening takes the {self.score_name} {scores}. {cause}.")
+        if self.unprotected:
             said.append(
-                f"Hardening takes the {self.score_name} from {self._show(before.score)} to "
-                f"{self._show(after.score)}. Profile more inputs, or raise {option('headroom')}."
+                f"Hardening cannot protect {listed(self.unprotected, 3)}: no limit or vote fits "
+                "their layers. A guard can repair their flips."
             )
         if after.scan and after.critical[0] * LEAST_GAIN > before.critical[0]:
             worst = sorted(after.scan.tensors, key=lambda tensor: -tensor.critical)
@@ -100,7 +109,7 @@ class Hardening(Readable):
         return [
             ("Model", self.model),
             ("Limits", f"on {counted(self.limited, 'activation')}; profiled: {self.profiled}"),
-            ("Tripled", listed(self.tripled, 4) or "nothing"),
+            ("Tripled", listed((shortened(name, 40) for name in self.tripled), 3) or "nothing"),
             (
                 "Score",
                 f"on {others if self.held_out else 'the profiled inputs, which flatters it'}",

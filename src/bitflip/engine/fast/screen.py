@@ -59,6 +59,8 @@ def _gradients(
 def leaves_for(graph: Graph, sources: Collection[fx.Node]) -> dict[fx.Node, torch.Tensor]:
     """Stand-ins that take gradients, for those that can have one."""
     statistics = {s for node in graph.nodes if node.target is batch_norm for s in node.args[3:5]}
+    for node in reversed(list(graph.nodes)):  # In a hardened model, they come out of a vote.
+        statistics.update(node.all_input_nodes if node in statistics else ())
     return {
         source: _leaf(graph.constants[source])
         for source in sources

@@ -135,7 +135,7 @@ class Captured:
     def _patch_for(self, tensor: StoredTensor) -> Patch:
         weight, source = tensor.weight.tensor, self._only_source_of(tensor)
         dtypes = {weight.dtype, *(getattr(example(u), "dtype", None) for u in source.users)}
-        if len(dtypes) > 1 or weight.dtype not in FULL_PRECISION:
+        if len(dtypes - {torch.bool}) > 1 or weight.dtype not in FULL_PRECISION:
             raise NoShortcut(f"a patch would round otherwise than {weight.dtype} does")
         if not (weight.isfinite().all() and self._is_clean_finite):
             raise NoShortcut("the clean model has values that are not finite")

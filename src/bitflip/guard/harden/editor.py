@@ -1,13 +1,14 @@
 """What hardening needs of each kind of model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import nn
 
+from bitflip.backends.weight import Weight
 from bitflip.errors import BitflipError
 from bitflip.guard.harden.limits import Limit, Profile
 from bitflip.tasks.base import Runnable
@@ -17,6 +18,7 @@ MARK = "hardened by bitflip"
 CEILING, MEAN, SPARE = "_ceiling", "_mean", "_spare"
 """They end the names of the tensors that hardening adds."""
 FEW_WORDS, SHARE_FOR_A_LAST_LAYER = 4096, 0.1
+NOTABLE_SHARE = 0.05
 
 
 class Candidate(NamedTuple):
@@ -31,12 +33,16 @@ class Plan(NamedTuple):
     limits: Mapping[str, Limit]
     tripled: Collection[str]
     triples_limits: bool
+    unprotected: Sequence[str]
+    """Float tensors that neither covers, if they are a notable share of the model."""
 
 
 class Editor(ABC):
-    """`candidates` is complete once the model has run under `observed`."""
+    """Its attributes are complete once the model has run under `observed`."""
 
     candidates: dict[str, Candidate]
+    in_layers: Collection[Hashable]
+    """The tensors whose flips a limit can catch."""
 
     @abstractmethod
     def observed(self, profile: Profile) -> AbstractContextManager[Runnable]:
@@ -49,8 +55,11 @@ class Editor(ABC):
     @abstractmethod
     def hardened(self, plan: Plan) -> nn.Module | bytes: ...
 
-    def plan(self, limits: Mapping[str, Limit], words: int, globs: Sequence[str]) -> Plan:
+    def plan(
+        self, limits: Mapping[str, Limit], weights: Sequence[Weight], globs: Sequence[str]
+    ) -> Plan:
         """A tiny model cannot spare a channel, and can afford to have everything three times."""
+        words = sum(weight.size for weight in weights)
         is_tiny, most = words <= FEW_WORDS, max(FEW_WORDS, SHARE_FOR_A_LAST_LAYER * words)
         tripled = {
             name
@@ -66,7 +75,11 @@ class Editor(ABC):
             tripled.update(found)
         needless = self.needless(tripled)
         kept = {site: limit for site, limit in limits.items() if site not in needless}
-        return Plan(kept, tripled, triples_limits=tripled == self.candidates.keys() and is_tiny)
+        covered = {*tripled, *(self.in_layers if kept else ())}
+        floats = (w for w in weights if w.tensor.is_floating_point() and not w.is_qparam)
+        bare = [w for w in floats if not w.is_buffer and covered.isdisjoint([w.name, *w.aliases])]
+        is_notable = sum(weight.size for weight in bare) > NOTABLE_SHARE * words
+        return Plan(kept, tripled, is_tiny, [weight.name for weight in bare if is_notable])
 
 
 def is_vector(shape: Sequence[int]) -> bool:

@@ -34,7 +34,7 @@ class ExportedEditor(Editor):
         self._layers = Layers(operations, inputs, _operation_of(graph.output_node()).inputs)
         read = (str(node.target) for node in graph.find_nodes(op="get_attr") if node.users)
         held = {name: attrgetter(name)(module) for name in read}
-        last = self._layers.in_last_layers
+        self.in_layers, last = self._layers.weights, self._layers.in_last_layers
         self.candidates = {
             name: Candidate(own.numel(), is_vector(own.shape), name in last)
             for name, own in held.items()

@@ -18,6 +18,7 @@ class FileEditor(Editor):
     def __init__(self, file: DeployedBackend) -> None:
         self._file, self._wiring = file, file.wiring()
         self._layers = Layers(*self._wiring, channels_last=file.has_channels_last)
+        self.in_layers = self._layers.weights
         self._sites = {str(name): site for name, site in self._layers.sites().items()}
 
     @contextmanager

@@ -13,8 +13,11 @@ from bitflip.guard.harden.limits import Limit
 def triple(module: fx.GraphModule, name: str) -> None:
     """One flip leaves two copies equal. Unlike a median, this vote also outvotes NaN."""
     graph, tensor = module.graph, attrgetter(name)(module)
+    nodes = [node for node in graph.find_nodes(op="get_attr") if node.target == name]
+    if any(_writes(user, node) for node in nodes for user in node.users):
+        return  # It is state, which the spares would soon outvote.
     names = [_add(module, f"{name}{SPARE}{n}", tensor) for n in (1, 2)]
-    for node in graph.find_nodes(op="get_attr", target=name):
+    for node in nodes:
         with graph.inserting_before(node.next):
             first, second = map(graph.get_attr, names)
             agree = graph.call_function(torch.eq, (node, first))
@@ -51,6 +54,11 @@ def hold(
         reader.replace_input_with(node, held)
     if is_tripled:
         triple(module, names[0])
+
+
+def _writes(user: fx.Node, node: fx.Node) -> bool:
+    name = getattr(user.target, "__name__", str(user.target)).partition(".")[0]
+    return name.endswith("_") and user.args[0] is node
 
 
 def _add(module: nn.Module, name: str, like: torch.Tensor) -> str:

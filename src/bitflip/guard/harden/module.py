@@ -45,7 +45,7 @@ class ModuleEditor(Editor):
             yield self._backend
         regular = [path for path in self._called if path not in self._irregular]
         self._layers = {p: self._layers[p] for p in regular if _graph_of(self._layers[p])}
-        self.candidates = {
+        self.in_layers = self.candidates = {
             _joined(path, name): Candidate(own.numel(), is_vector(own.shape), path == self._last)
             for path, layer in self._layers.items()
             for name, own in _floats_of(layer).items()

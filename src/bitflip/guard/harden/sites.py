@@ -51,6 +51,12 @@ class Layers:
         self._last = self._last_layers()
 
     @property
+    def weights(self) -> set[Hashable]:
+        """With those of the batch norms, whose outliers reach the same limits."""
+        norms = (own.inputs[1:] for own in self._operations if own.plain_kind in BATCH_NORMS)
+        return set[Hashable]().union(*self._weights.values(), *norms)
+
+    @property
     def in_last_layers(self) -> set[Hashable]:
         return {weight for number in self._last for weight in self._weights[number]}
 

@@ -17,7 +17,7 @@ from bitflip.guard.harden.files import FileEditor
 from bitflip.guard.harden.limits import Limit
 from bitflip.guard.harden.sites import CONVOLUTIONS, KEEPING_CHANNELS, PRODUCTS
 
-FLOAT32, BOOL = schema.TensorType.FLOAT32, schema.TensorType.BOOL
+FLOAT32, INT8, BOOL = schema.TensorType.FLOAT32, schema.TensorType.INT8, schema.TensorType.BOOL
 LAST_SHORT_CODE = 127
 MEMORY_PLAN = b"OfflineMemoryAllocation"
 
@@ -81,21 +81,22 @@ class _Graph:
         )
         self._place = operators.index(readers[0])
         b, c = (self._like(a, f"{SPARE}{n}", data) for n in (1, 2))
-        vote = self._like(a, "/vote")
+        vote = self._like(a, "vote")
         if tensor.type == FLOAT32:  # A median would let NaN through.
-            agree = self._add("EQUAL", [a, b], self._like(a, "/agree", type=BOOL))
+            agree = self._add("EQUAL", [a, b], self._like(a, "agree", type=BOOL))
             self._add("SELECT_V2", [agree, a, c], vote)
         else:
-            low = self._add("MINIMUM", [a, b], self._like(a, "/low"))
-            high = self._add("MAXIMUM", [a, b], self._like(a, "/high"))
-            capped = self._add("MINIMUM", [high, c], self._like(a, "/capped"))
+            plain = {} if tensor.type == INT8 else {"quantization": None}  # It takes much room.
+            low = self._add("MINIMUM", [a, b], self._like(a, "low", **plain))
+            high = self._add("MAXIMUM", [a, b], self._like(a, "high", **plain))
+            capped = self._add("MINIMUM", [high, c], self._like(a, "capped", **plain))
             self._add("MAXIMUM", [low, capped], vote)
         for reader in readers:
             reader.inputs = [vote if own == a else own for own in reader.inputs]
 
     def hold(self, value: int, limit: Limit, is_tripled: bool) -> None:
         """The limited value takes the tensor's place, so that the model's outputs get it."""
-        raw = self._like(value, "/unlimited")
+        raw = self._like(value, "unlimited")
         for place, operator in enumerate(self._graph.operators):
             if operator in self._keeping_channels:
                 operator.inputs = [raw if own == value else own for own in operator.inputs]
@@ -104,15 +105,19 @@ class _Graph:
         vector = {"shape": [len(limit.mean)], "shapeSignature": None}
         ceiling = self._like(value, CEILING, limit.ceiling.numpy(), **vector)
         mean = self._like(value, MEAN, limit.mean.numpy(), **vector)
-        size = self._add("ABS", [raw], self._like(value, "/size"))
-        is_inside = self._add("LESS", [size, ceiling], self._like(value, "/inside", type=BOOL))
+        size = self._add("ABS", [raw], self._like(value, "size"))
+        is_inside = self._add("LESS", [size, ceiling], self._like(value, "inside", type=BOOL))
         self._add("SELECT_V2", [is_inside, raw, mean], value)
         if is_tripled:
             self.triple(ceiling)
 
     def _like(self, number: int, ending: str, data: np.ndarray | None = None, **fields: Any) -> int:
         tensor = copy.copy(self._graph.tensors[number])
-        tensor.name, tensor.buffer = (name_of(tensor) + ending).encode(), len(self._model.buffers)
+        name = f"{ending}/{number}" if data is None else name_of(tensor) + ending
+        tensor.name, tensor.buffer = name.encode(), len(self._model.buffers)
+        if quantization := tensor.quantization:
+            tensor.quantization = quantization = copy.copy(quantization)
+            quantization.min = quantization.max = None
         vars(tensor).update(fields)
         self._model.buffers.append(buffer := schema.BufferT())
         buffer.data = None if data is None else data.view(np.uint8)
