@@ -109,7 +109,8 @@ def test_its_constants_are_exposed_and_outliers_become_the_mean(subject):
 def test_a_tiny_model_outvotes_every_flip():
     model, inputs = nn.Linear(4, 3), torch.randn(40, 4)
     model.weight.data[0, 0] = 1.5  # Its bit 30 gives NaN.
-    safer = bf.harden(model, task := bf.Regression(inputs))
+    with torch.inference_mode():
+        safer = bf.harden(model, task := bf.Regression(inputs))
     assert bf.scan(safer, task, method="exact").summary.critical == 0
     with bf.inject(safer, [("weight", 0, 30), ("weight_spare2", 0, 30)]):
         assert not safer(inputs).isfinite().all()  # No fourth copy hides anywhere.

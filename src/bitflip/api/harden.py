@@ -109,7 +109,8 @@ def hardened_and_measured(
     split = split_of(comparison.task, others, batch_size, options.seed)
 
     plan = _plan(editor, comparison, split, float(options.headroom), globs)
-    safer = editor.hardened(plan)
+    with torch.inference_mode(False):  # Tensors made inside that mode are of little use outside.
+        safer = editor.hardened(plan)
     if path:
         _write(path, safer, comparison.task, backend)
     given = safer if isinstance(safer, nn.Module) else path
