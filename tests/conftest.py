@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import Phase, settings
 
+from bitflip.runs.folder import RunFolder
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -49,3 +51,22 @@ def shared():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def interrupt_after(monkeypatch):
+    """Ctrl-C comes once so many shards are stored. It gives the growing list of their names."""
+
+    def arrange(shards):
+        put, stored = RunFolder.put, []
+
+        def put_and_count(folder, name, result):
+            put(folder, name, result)
+            stored.append(name)
+            if len(stored) == shards:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(RunFolder, "put", put_and_count)
+        return stored
+
+    return arrange

@@ -22,7 +22,6 @@ from bitflip.faults.models import MODELS
 from bitflip.formats import FORMATS
 from bitflip.formats.base import CODES, Format
 from bitflip.formats.layout import Layout
-from bitflip.runs.folder import RunFolder
 from bitflip.runs.shards import Result
 from bitflip.studies.base import Study, StudyResult
 from bitflip.studies.summary import Summary
@@ -146,16 +145,8 @@ def test_the_study_gives_the_scores_that_follow_by_hand():
     assert run.faults(1) == [("coefficients", 1, 2)]
 
 
-def test_the_study_resumes_and_gets_a_page(tmp_path, monkeypatch):
-    put, stored = RunFolder.put, []
-
-    def put_two(folder, name, result):
-        put(folder, name, result)
-        stored.append(name)
-        if len(stored) == 2:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunFolder, "put", put_two)
+def test_the_study_resumes_and_gets_a_page(tmp_path, interrupt_after):
+    stored = interrupt_after(2)
     with pytest.raises(KeyboardInterrupt):
         one_bit(out=tmp_path)
     one_bit(out=tmp_path)

@@ -50,10 +50,17 @@ def stratified_share(
     Zou and Donner, so a stratum with no hits yet still widens the interval.
     """
     k, n, size = (np.asarray(numbers, np.float64) for numbers in (hits, trials, sizes))
-    share = k / np.maximum(n, 1)
-    low, high = exact_interval(k, n, tail)
     total = max(float(size.sum()), 1.0)
-    weight = np.sqrt(size * np.maximum(size - n, 0)) / total
-    estimate = float(share @ size) / total
-    below, above = (float(np.linalg.norm(weight * gap)) for gap in (share - low, high - share))
-    return estimate, max(estimate - below, 0.0), min(estimate + above, 1.0)
+    estimate = float(k / np.maximum(n, 1) @ size) / total
+    weights = np.sqrt(size * np.maximum(size - n, 0)) / total
+    return estimate, *joined_interval(estimate, k, n, weights, tail)
+
+
+def joined_interval(
+    estimate: float, hits: Shares, trials: Shares, weights: Shares, tail: float
+) -> tuple[float, float]:
+    """Around a weighted sum of the shares of hits, from each share's exact bounds."""
+    share = hits / np.maximum(trials, 1)
+    low, high = exact_interval(hits, trials, tail)
+    below, above = (float(np.linalg.norm(weights * gap)) for gap in (share - low, high - share))
+    return max(estimate - below, 0.0), min(estimate + above, 1.0)

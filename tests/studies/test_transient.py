@@ -14,7 +14,6 @@ from reference import INTEGERS, diff, snapshot
 from torch import nn
 
 import bitflip as bf
-from bitflip.runs.folder import RunFolder
 
 
 class Awkward(nn.Module):
@@ -200,18 +199,10 @@ def test_a_fault_in_one_window_of_a_clip():
     assert run.table["changed"].to_pylist() == [False, True]
 
 
-def test_it_resumes_runs_on_workers_and_verifies(subject, tmp_path, monkeypatch):
+def test_it_resumes_runs_on_workers_and_verifies(subject, tmp_path, interrupt_after):
     model, task, inputs = subject
     torch.export.save(torch.export.export(model, (inputs[:3],)), file := tmp_path / "net.pt2")
-    put, stored, out = RunFolder.put, [], tmp_path / "run"
-
-    def put_one(folder, name, result):
-        put(folder, name, result)
-        stored.append(name)
-        if len(stored) == 1:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunFolder, "put", put_one)
+    stored, out = interrupt_after(1), tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):
         bf.transient(file, task, margin=0.003, out=out)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -11,7 +11,6 @@ from reference import diff, snapshot
 from torch import nn
 
 import bitflip as bf
-from bitflip.runs.folder import RunFolder
 
 OPTIONS = {"format": "int8", "threshold": 0.4, "beam": 2, "tries": 40}
 
@@ -89,16 +88,8 @@ def test_search_inputs_that_do_not_fit(subject):
         search(subject, search_inputs=torch.zeros(9, 5))
 
 
-def test_it_resumes_runs_on_workers_and_verifies(subject, tmp_path, monkeypatch):
-    put, stored = RunFolder.put, []
-
-    def put_two(folder, name, result):
-        put(folder, name, result)
-        stored.append(name)
-        if len(stored) == 2:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunFolder, "put", put_two)
+def test_it_resumes_runs_on_workers_and_verifies(subject, tmp_path, interrupt_after):
+    stored = interrupt_after(2)
     with pytest.raises(KeyboardInterrupt):
         search(subject, out=tmp_path)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from bitflip.api.run import Run
 from bitflip.api.scan import scan
 from bitflip.backends.base import Backend
@@ -94,7 +92,7 @@ class Comparison:
 
     def _retried(self, run: Run[ScanSummary], hardened: Backend, seed: int) -> dict[str, int]:
         critical = run.table.filter(run.table["critical"])
-        chosen = np.argsort(Stream(seed).raw(len(critical)), kind="stable")[:MOST_RETRIED]
+        chosen = Stream(seed).permutation(len(critical))[:MOST_RETRIED]
         if not len(chosen):
             return {}
         again = self._scan(hardened, flips=Flips.of(critical.take(chosen))).summary

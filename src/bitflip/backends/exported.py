@@ -44,11 +44,7 @@ class Exported(nn.Module):
 
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         super().__init__()
-        try:
-            graph = program.module(check_guards=False)
-        except TypeError:  # Older versions have no such guards.
-            graph = program.module()
-        clear_hooks(graph)  # They refuse any batch but the exported one.
+        graph = module_of(program)
         _free_first_lengths(graph)
         vars(self).update({name: vars(graph)[name] for name in REGISTRIES}, graph=graph)
         stand_ins = stand_ins_of(program)
@@ -188,6 +184,15 @@ def load_program(path: Path) -> torch.export.ExportedProgram:
         ) from error
     finally:
         log.disabled = was_disabled
+
+
+def module_of(program: torch.export.ExportedProgram) -> fx.GraphModule:
+    try:
+        module = program.module(check_guards=False)
+    except TypeError:  # Older versions have no such guards.
+        module = program.module()
+    clear_hooks(module)  # They refuse any batch but the exported one.
+    return module
 
 
 def _free_first_lengths(module: fx.GraphModule) -> None:

@@ -6,7 +6,7 @@ from operator import attrgetter
 import torch
 from torch import fx, nn
 
-from bitflip.backends.roles import Dataflow, Operation, Role, SlotRoles
+from bitflip.backends.roles import Dataflow, Operation, Role, SlotRoles, is_vector
 from bitflip.backends.weight import Weight
 from bitflip.torch_internals import uncompiled_name
 
@@ -59,8 +59,8 @@ def _role_by_layer(name: str, weight: Weight, layers: dict[str, nn.Module]) -> R
         return "scale"
     if weight.is_buffer and not ("weight" in own and _has_narrow_codes(weight.tensor)):
         return "buffer"
-    is_vector = sum(length > 1 for length in weight.shape) <= 1
-    if any(k.endswith("Norm") or (is_vector and "Norm" in k and "Linear" not in k) for k in kinds):
+    is_flat = is_vector(weight.shape)
+    if any(k.endswith("Norm") or (is_flat and "Norm" in k and "Linear" not in k) for k in kinds):
         return "norm"
     if "bias" in own:
         return "bias"

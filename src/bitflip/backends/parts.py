@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bitflip.backends.activations import Activation
 from bitflip.backends.deployed import DeployedBackend
-from bitflip.backends.roles import Dataflow, Operation
+from bitflip.backends.roles import Operation
 from bitflip.backends.runtimes.process import RuntimeProcess
 from bitflip.backends.runtimes.session import Arrays
 from bitflip.formats.plain import LAYOUTS
@@ -32,12 +32,12 @@ class Parts:
     def __init__(self, file: DeployedBackend, examples: Arrays) -> None:
         self._file = file
         self.wiring = wiring = file.wiring()
-        self.flow = Dataflow(wiring.operations, {}, {})
         self._process = RuntimeProcess("bitflip.backends.runtimes.parts")
         self._loaded: dict[Hashable, Hashable] = {}
         self._bytes_loaded = 0
         computed = self.downstream(wiring.inputs, stop_at=OF_SHAPES)
-        names = [str(name) for name in self.flow.makers if name in computed]
+        made = dict.fromkeys(name for own in wiring.operations for name in own.outputs)
+        names = [str(name) for name in made if name in computed]
 
         batches = [file.fixed_batch] if file.fixed_batch else [1, 2]
         surveys = []

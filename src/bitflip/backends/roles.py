@@ -18,6 +18,10 @@ HANDING_ON |= {"unsqueeze", "view"}
 CHOOSING = {"maximum", "minimum", "selectv2", "split", "where"}
 
 
+def is_vector(shape: Sequence[int]) -> bool:
+    return sum(length > 1 for length in shape) <= 1
+
+
 class Operation(NamedTuple):
     kind: str
     inputs: Sequence[Hashable]
@@ -73,4 +77,4 @@ class Dataflow:
         while (maker := self.makers.get(value)) and maker.plain_kind in HANDING_ON:
             value = maker.inputs[0]
         shape = self._shapes.get(value)
-        return bool(shape and sum(length > 1 for length in shape) <= 1)
+        return bool(shape and is_vector(shape))

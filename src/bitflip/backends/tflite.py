@@ -120,9 +120,7 @@ class TFLiteBackend(DeployedBackend):
                 if number in graph.inputs:
                     operator.outputs[at] = len(graph.tensors)
                     graph.tensors.append(graph.tensors[number])
-        for tensor in graph.tensors:
-            if tensor.quantization and len(shape_of(tensor)) == 1:
-                tensor.quantization.quantizedDimension = 0
+        contents.clear_stray_axes()
         contents.model.signatureDefs = None
         return bytes(packed(contents.model)), *self._state
 

@@ -103,6 +103,12 @@ class Contents:
         counts = Counter(["", *names])
         return [name if counts[name] == 1 else f"{name}#{n}" for n, name in enumerate(names)]
 
+    def clear_stray_axes(self) -> None:
+        """Only TFLite Micro accepts a vector whose scales name an axis that it lacks."""
+        for tensor in self.main.tensors:
+            if tensor.quantization and len(shape_of(tensor)) == 1:
+                tensor.quantization.quantizedDimension = 0
+
     def kind_of(self, operator: Any) -> str:
         return str(self._kinds[operator.opcodeIndex])
 

@@ -17,6 +17,9 @@ class Stream:
     def raw(self, count: int) -> NDArray[np.uint64]:
         return self._generator.random_raw(count)
 
+    def permutation(self, count: int) -> Index:
+        return np.argsort(self.raw(count), kind="stable")
+
     def uniform(self, count: int) -> NDArray[np.float64]:
         """From 0 up to, but not including, 1."""
         return (self.raw(count) >> np.uint64(11)).view(np.int64) * np.float64(2.0**-53)

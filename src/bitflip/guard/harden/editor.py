@@ -80,7 +80,3 @@ class Editor(ABC):
         bare = [w for w in floats if not w.is_buffer and covered.isdisjoint([w.name, *w.aliases])]
         is_notable = sum(weight.size for weight in bare) > NOTABLE_SHARE * words
         return Plan(kept, tripled, is_tiny, [weight.name for weight in bare if is_notable])
-
-
-def is_vector(shape: Sequence[int]) -> bool:
-    return sum(length > 1 for length in shape) <= 1

@@ -9,25 +9,24 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from bitflip.backends.exported import NODES, ExportedBackend, load_program, stand_ins_of
-from bitflip.backends.roles import Operation
+from bitflip.backends.exported import NODES, ExportedBackend, load_program, module_of, stand_ins_of
+from bitflip.backends.roles import Operation, is_vector
 from bitflip.errors import BitflipError, brief
-from bitflip.guard.harden.editor import MARK, Candidate, Editor, Plan, is_vector
+from bitflip.guard.harden.editor import MARK, Candidate, Editor, Plan
 from bitflip.guard.harden.fx_edits import hold, triple
 from bitflip.guard.harden.limits import Profile
 from bitflip.guard.harden.sites import KEEPING_CHANNELS, Layers
 from bitflip.progress import silenced
 from bitflip.tasks.base import Runnable
 from bitflip.tasks.inputs import Inputs
-from bitflip.torch_internals import clear_hooks, tree_flatten
+from bitflip.torch_internals import tree_flatten
 
 
 class ExportedEditor(Editor):
     def __init__(self, backend: ExportedBackend) -> None:
         self._path = backend.path
         self._program = load_program(self._path)
-        self._module = module = self._program.module(check_guards=False)
-        clear_hooks(module)
+        self._module = module = module_of(self._program)
         graph = module.graph
         operations = [_operation_of(node) for node in graph.nodes if node.op == "call_function"]
         inputs = [node.name for node in graph.find_nodes(op="placeholder")]

@@ -11,7 +11,8 @@ from torch import fx, nn
 from torch.nn import functional
 
 from bitflip.backends.base import Backend
-from bitflip.guard.harden.editor import Candidate, Editor, Plan, is_vector
+from bitflip.backends.roles import is_vector
+from bitflip.guard.harden.editor import Candidate, Editor, Plan
 from bitflip.guard.harden.fx_edits import hold, triple
 from bitflip.guard.harden.limits import Profile
 from bitflip.tasks.base import Runnable

@@ -9,8 +9,9 @@ import onnx
 from onnx import helper, numpy_helper, version_converter
 
 from bitflip.backends.deployed import DeployedBackend
+from bitflip.backends.roles import is_vector
 from bitflip.errors import BitflipError, brief
-from bitflip.guard.harden.editor import CEILING, MARK, MEAN, SPARE, Candidate, Plan, is_vector
+from bitflip.guard.harden.editor import CEILING, MARK, MEAN, SPARE, Candidate, Plan
 from bitflip.guard.harden.files import FileEditor
 from bitflip.guard.harden.limits import Limit
 from bitflip.guard.harden.sites import KEEPING_CHANNELS

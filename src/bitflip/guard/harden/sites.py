@@ -17,10 +17,9 @@ KEEPING_CHANNELS |= BATCH_NORMS
 
 
 class Site(NamedTuple):
-    """`maker` is the number of its operation. Readers of `KEEPING_CHANNELS` bypass the limit."""
+    """Readers of `KEEPING_CHANNELS` bypass the limit."""
 
     axis: int
-    maker: int
     is_rectified: bool
 
 
@@ -35,19 +34,19 @@ class Layers:
     ) -> None:
         self._operations, self._outputs = operations, list(outputs)
         self._channels_last = channels_last
-        self._computed = set(inputs)
-        self._sources: dict[Hashable, Hashable] = {}
+        computed = set(inputs)
+        sources: dict[Hashable, Hashable] = {}
         self._weights: dict[int, set[Hashable]] = {}
         for number, own in enumerate(operations):
-            stored = [value for value in own.inputs if value and value not in self._computed]
-            if self._computed.isdisjoint(own.inputs):
+            stored = [value for value in own.inputs if value and value not in computed]
+            if computed.isdisjoint(own.inputs):
                 if own.plain_kind in HANDING_ON:
-                    self._sources[own.outputs[0]] = self._sources.get(own.inputs[0], own.inputs[0])
+                    sources[own.outputs[0]] = sources.get(own.inputs[0], own.inputs[0])
                 continue
-            self._computed.update(own.outputs if own.plain_kind not in ("shape", "symsize") else ())
-            is_lookup = own.plain_kind in LOOKUPS and own.inputs[0] not in self._computed
+            computed.update(own.outputs if own.plain_kind not in ("shape", "symsize") else ())
+            is_lookup = own.plain_kind in LOOKUPS and own.inputs[0] not in computed
             if stored and (is_lookup or own.plain_kind in CONVOLUTIONS | PRODUCTS):
-                self._weights[number] = {self._sources.get(value, value) for value in stored}
+                self._weights[number] = {sources.get(value, value) for value in stored}
         self._last = self._last_layers()
 
     @property
@@ -70,7 +69,7 @@ class Layers:
                 read += own.inputs
                 axes = [self._axis_of(own)] if self._can_break(number, safe) else []
             if axes:
-                suspect[own.outputs[0]] = Site(axes[0], number, own.plain_kind == "relu")
+                suspect[own.outputs[0]] = Site(axes[0], own.plain_kind == "relu")
         return {value: site for value, site in suspect.items() if value in read}
 
     def needless(self, safe: Collection[Hashable]) -> set[str]:

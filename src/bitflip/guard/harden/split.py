@@ -25,14 +25,14 @@ class Split(NamedTuple):
 
 def split_of(task: Task, others: Inputs | None, batch_size: int, seed: int) -> Split:
     if others is not None:
-        halves = np.array_split(_shuffled(len(others), seed), min(len(others), 2))
+        halves = np.array_split(Stream(seed).permutation(len(others)), min(len(others), 2))
         parts = [[others[own] for own in torch.tensor(half).split(batch_size)] for half in halves]
         return Split(
             [partial(_run, own) for own in parts], slice(None), counted(len(others), "other input")
         )
     sizes = task.unit_sizes()
     if sizes is not None and len(sizes) >= FEWEST_UNITS:
-        units = _shuffled(len(sizes), seed)[: min(len(sizes) // 2, MOST_PROFILED)]
+        units = Stream(seed).permutation(len(sizes))[: min(len(sizes) // 2, MOST_PROFILED)]
         is_held_out = ~np.isin(np.arange(len(sizes)), units).repeat(sizes)
         runs = [
             partial(task.records_in, batch_size=batch_size, units=np.sort(half))
@@ -47,10 +47,6 @@ def split_of(task: Task, others: Inputs | None, batch_size: int, seed: int) -> S
             [partial(_run, own) for own in parts], is_late, "the first half of each window"
         )
     return Split([partial(task.evaluate, batch_size=batch_size)], None, "the whole task")
-
-
-def _shuffled(count: int, seed: int) -> np.ndarray:
-    return np.argsort(Stream(seed).raw(count), kind="stable")
 
 
 def _run(batches: Sequence[Inputs], model: Runnable) -> None:

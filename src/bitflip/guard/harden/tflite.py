@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from bitflip.backends.roles import Operation
 from bitflip.backends.tflite import TFLiteBackend, packed
 from bitflip.backends.tflite_constants import Contents, name_of, shape_of
 from bitflip.guard.harden.editor import CEILING, MARK, MEAN, SPARE, Candidate, Plan
@@ -44,7 +45,8 @@ class TFLiteEditor(FileEditor):
 
     def hardened(self, plan: Plan) -> bytes:
         contents = self._file.contents()
-        graph, numbers = _Graph(contents), {name: n for n, name in enumerate(contents.names())}
+        graph = _Graph(contents, self._wiring.operations)
+        numbers = {name: number for number, name in enumerate(contents.names())}
         for name in sorted(plan.tripled):
             graph.triple(numbers[name])
         for name, limit in plan.limits.items():
@@ -58,20 +60,17 @@ class TFLiteEditor(FileEditor):
 
 
 class _Graph:
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, operations: Sequence[Operation]) -> None:
         self._contents, self._model, self._graph = contents, contents.model, contents.main
         self._place = 0
+        pairs = zip(self._graph.operators, operations, strict=True)
         self._keeping_channels = [
-            operator
-            for operator in self._graph.operators
-            if contents.kind_of(operator).lower().replace("_", "") in KEEPING_CHANNELS
+            own for own, wired in pairs if wired.plain_kind in KEEPING_CHANNELS
         ]
         for operator in self._graph.operators:
             ends = operator.inputs, operator.outputs
             operator.inputs, operator.outputs = ([] if e is None else e.tolist() for e in ends)
-        for tensor in self._graph.tensors:
-            if tensor.quantization and len(shape_of(tensor)) == 1:
-                tensor.quantization.quantizedDimension = 0  # Only TFLite Micro accepts another.
+        contents.clear_stray_axes()
 
     def triple(self, a: int) -> None:
         tensor, operators = self._graph.tensors[a], self._graph.operators

@@ -8,7 +8,7 @@ from bitflip.errors import BitflipError
 from bitflip.faults.secded import DATA_BITS
 from bitflip.spelling import option
 from bitflip.studies.risk import assumptions
-from bitflip.studies.risk.coverage import Caught, coverage_of
+from bitflip.studies.risk.coverage import Caught, coverages
 from bitflip.studies.risk.critical import CONFIDENCE, CriticalBits, critical_bits
 from bitflip.studies.risk.lifetime import Device
 from bitflip.studies.risk.protection import smallest_cover
@@ -56,7 +56,7 @@ def risk_from_scan(
         confidence=scan.confidence or CONFIDENCE,
         exposure={format: exposure},
         scenarios=scenarios + device.scenarios(format, lambda _: coded, secded=True),
-        coverage=[coverage_of(*own, scan, scenarios[0]) for own in drilled.items()],
+        coverage=coverages(drilled, scan, scenarios[0]),
         protection=(
             _protection(scan, format, critical, device, target_hours) if target_hours else None
         ),

@@ -57,8 +57,8 @@ class _Group:
         )
         return below, above
 
-    def width(self, runs: Numbers, times_the_words: float = 1) -> float:
-        return float(np.max(self.bounds(runs, times_the_words)))
+    def width(self) -> float:
+        return float(np.max(self.bounds(self.runs)))
 
 
 class TwoPhaseSample:
@@ -102,7 +102,7 @@ class TwoPhaseSample:
             words = max(FIRST_WORDS_TIMES_MARGIN_SQUARED / self._margin**2, 2 / self._margin)
             return self._round(max(words, fewest), FIRST_SHARES_RUN * min(words / fewest, 1))
         group = self._group(slice(None), slice(None))
-        if group.width(group.runs) <= self._margin:
+        if group.width() <= self._margin:
             return None
         runs, times = self._allocation(group)
         offered = self._efficiency() * np.maximum(group.weights, 1 / self._total)

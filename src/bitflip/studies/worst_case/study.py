@@ -128,7 +128,7 @@ class WorstCase(Study[WorstCaseRequest]):
             return ByScore(baseline)
         inputs = self.request.search_inputs or task.inputs
         # The first rounds take the first inputs, and data often comes sorted.
-        order = np.argsort(Stream(self.request.seed).raw(len(inputs)), kind="stable")
+        order = Stream(self.request.seed).permutation(len(inputs))
         order = order if self.request.search_inputs else order[:OWN_INPUTS]
         return ByOutputs(baseline, task.reading(inputs[torch.from_numpy(order)]))
 
